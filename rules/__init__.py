@@ -1,0 +1,1 @@
+"""SPMD rules for one op at a time. Internal: programs import `planner`."""

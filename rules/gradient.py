@@ -1,0 +1,99 @@
+"""The signature, layout and kernel of `<op>_grad`, derived from the op's own.
+
+A gradient op reads the forward inputs, then the gradients of the outputs in `seeded`,
+and writes the gradients of the inputs in `wanted`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rules.arrays import Array, Shard, xp
+from rules.mesh import Axes
+from rules.placement import Placement
+from rules.signature import Signature
+from rules.strategy import Layout, Strategy, lay_out
+
+
+@dataclass(frozen=True)
+class Gradient:
+    forward: Signature
+    wanted: tuple[int, ...]
+    seeded: tuple[int, ...]
+    kept: int
+    """How many forward inputs the op lists: all, or none where the gradient's shape says enough."""
+
+    def signature(self) -> Signature:
+        forward, kept = self.forward, self.kept
+        seeds = tuple(range(kept, kept + len(self.seeded)))
+        products = sum(i not in forward.addends for i in self.wanted)
+        return Signature(
+            inputs=forward.inputs[:kept] + tuple(forward.outputs[i] for i in self.seeded),
+            outputs=tuple(forward.inputs[i] for i in self.wanted),
+            input_types=forward.input_types[:kept] + tuple(forward.output_types[i] for i in self.seeded),
+            output_types=tuple(forward.input_types[i] for i in self.wanted),
+            sizes=forward.sizes,
+            whole=forward.whole | self._unsummed(),
+            linear=(seeds,) if forward.linear else (),
+            shape_only=tuple(i for i in range(kept) if not self._reads(i)),
+            differentiable=False,
+            bounds=forward.bounds,
+            flops=forward.flops * products,
+            causal_factor=forward.causal_factor,
+        )
+
+    def _unsummed(self) -> frozenset[int]:
+        """Factors that a reduction other than a sum removes: a piece cannot tell if it held the maximum."""
+        if self.forward.reduction == "sum":
+            return frozenset()
+        present = {factor for output in self.forward.outputs for dim in output for factor in dim}
+        return frozenset(range(len(self.forward.sizes))) - present
+
+    def _reads(self, position: int) -> bool:
+        """A gradient does not depend on the inputs in which the op is jointly linear with its own."""
+        if self.forward.affine or position in self.forward.shape_only:
+            return False
+        groups = [group for group in self.forward.linear if position in group]
+        return not all(any(i in group for group in groups) for i in self.wanted)
+
+    def layout(self, strategy: Strategy, carried: Axes = ()) -> Layout:
+        """The forward strategy, mirrored. Over the idle axes in `carried`, a pending sum passes."""
+        unsummed = self._unsummed()
+        strategy = strategy._replace(
+            splits=tuple(() if f in unsummed else a for f, a in enumerate(strategy.splits))
+        )
+        if strategy.kind != "sum":
+            strategy = Strategy(strategy.splits)
+        forward = lay_out(self.forward, strategy)
+        working = [*sum(strategy.splits, carried), *(axis for axis, _ in strategy.passes)]
+
+        def mirror(placement: Placement) -> Placement:
+            # Devices that did different work with one copy each hold an addend of its gradient.
+            return placement.pending([axis for axis in working if axis not in placement.axes], "sum")
+
+        seeds = tuple(mirror(forward.outputs[i]) for i in self.seeded)
+        results = tuple(mirror(forward.inputs[i]) for i in self.wanted)
+        return Layout(forward.inputs[: self.kept] + seeds, results, strategy)
+
+    def run(
+        self, forward: Callable[[Sequence[Array], Shard], list[Array]], arrays: Sequence[Array], shard: Shard
+    ) -> list[Array]:
+        """Differentiate the forward kernel on this device's pieces."""
+        inputs, seeds = list(arrays[: self.kept] or arrays), arrays[self.kept :]
+        if not any(seed.size for seed in seeds):
+            return [np.zeros(box.local_shape) for box in shard.outputs]
+        boxes = list(shard.inputs[: self.kept] or shard.inputs)
+        for i, box in zip(self.wanted, shard.outputs, strict=True):
+            if not self._reads(i):
+                inputs[i], boxes[i] = np.zeros(box.local_shape), box
+        # The kernels of ops with several outputs take no size from the boxes of those outputs.
+        inner = replace(shard, inputs=boxes, outputs=shard.inputs[self.kept :])
+
+        def weighted(varied: tuple[Array, ...]) -> Any:
+            values = dict(enumerate(inputs)) | {i: varied[n] for n, i in enumerate(self.wanted)}
+            outputs = forward(list(values.values()), inner)
+            return sum(xp.sum(outputs[i] * seed) for i, seed in zip(self.seeded, seeds, strict=True))
+
+        return list(xp.grad(weighted)(tuple(inputs[i] for i in self.wanted)))

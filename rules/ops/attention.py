@@ -1,0 +1,80 @@
+"""Attention and rotary position embedding."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rules.arrays import Array, Box, Shard, along, take, xp
+from rules.notation import aligned, bind
+from rules.registry import op
+from rules.signature import Signature
+from rules.sizes import product
+from rules.tensor_type import TensorType
+
+
+def _attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array = None,
+    *,
+    shard: Shard,
+    causal: bool,
+    dropout: float = 0.0,
+    scale: float | None = None,
+) -> Array:
+    """A boolean mask keeps where it is true and any other is added. A row that keeps nothing gives zeros."""
+    queries, keys = shard.inputs[0], k.shape[1]
+    heads = np.arange(q.shape[2]) * k.shape[2] // q.shape[2]
+    q, k, v = (xp.transpose(x, (0, 2, 1, 3)) for x in (q, take(k, heads, 2), take(v, heads, 2)))
+    scores = xp.matmul(q, xp.swapaxes(k, -1, -2)) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = scores + (xp.where(mask, 0.0, -np.inf) if mask.dtype == bool else mask)
+    if causal:  # the last query sees every key
+        latest = queries.positions(1)[:, None] + keys - queries.shape[1]
+        scores = scores + np.where(np.arange(keys) <= latest, 0.0, -np.inf)
+    top = xp.max(xp.detach(scores), axis=-1, keepdims=True)
+    weights = xp.exp(scores - xp.where(top == -np.inf, 0.0, top))
+    weights = weights / (xp.sum(weights, axis=-1, keepdims=True) + (top == -np.inf))
+    if dropout:
+        rows = [(queries.shape[dim], queries.block[dim]) for dim in (0, 2, 1)]
+        box = Box((*(size for size, _ in rows), keys), (*(part for _, part in rows), slice(0, keys)))
+        weights = weights * (shard.uniform(box) >= dropout) / (1 - dropout)
+    return xp.transpose(xp.matmul(weights, v), (0, 2, 1, 3))
+
+
+@op("flash_attention", _attention)
+def flash_attention(
+    q: TensorType, k: TensorType, v: TensorType, mask: TensorType | None = None, *, causal: bool = False
+) -> Signature:
+    heads = "g" if q.shape[2:3] == k.shape[2:3] else "(g r)"
+    masks = [mask] if mask else []
+    masked = "".join(", " + " ".join(aligned(each, ["b", heads, "s", "t"])) for each in masks)
+    notation = f"b s {heads} d!, b t! g d, b t g e! {masked} -> b s {heads} e"
+    signature = bind(notation, q, k, v, *masks, dtypes=[q.dtype], causal_factor="s" if causal else None)
+    pairs = product(q.shape[:3]) * k.shape[1]
+    return replace(signature, flops=pairs * (q.shape[3] + v.shape[3]) * (1 if causal else 2))
+
+
+def _rotary(
+    q: Array,
+    *,
+    shard: Shard,
+    use_neox_rotary_style: bool = True,
+    time_major: bool = False,
+    rotary_emb_base: float = 10000.0,
+) -> Array:
+    """In Paddle's naming, the neox style rotates neighbours and the other rotates halves."""
+    width, time = q.shape[-1], 0 if time_major else 1
+    lane = np.arange(width)
+    pair, second = (
+        (lane // 2, lane % 2) if use_neox_rotary_style else (lane % (width // 2), lane // (width // 2))
+    )
+    partner = lane ^ 1 if use_neox_rotary_style else (lane + width // 2) % width
+    angle = along(shard.inputs[0].positions(time), time, 4) * rotary_emb_base ** (-2 * pair / width)
+    return q * np.cos(angle) + q[..., partner] * (2 * second - 1) * np.sin(angle)
+
+
+@op("fused_rotary_position_embedding", _rotary)
+def rotary(q: TensorType) -> Signature:
+    return bind("a b h (pair! d!) -> a b h (pair d)", q, sizes={"pair": 2}, linear=((0,),))

@@ -1,0 +1,286 @@
+"""Convolution and pooling, in one to three spatial dims. The windowed dims stay whole."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Literal
+
+import numpy as np
+
+from rules.arrays import Array, pad_with, take, xp
+from rules.attributes import Ints
+from rules.notation import bind, names, spell
+from rules.ops.layout import flipped
+from rules.ops.normalization import DataFormat, channel_dim
+from rules.registry import op, require
+from rules.signature import Signature
+from rules.sizes import Size, product
+from rules.tensor_type import TensorType
+
+Padding = Literal["EXPLICIT", "SAME", "VALID"]
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window moves along one dim."""
+
+    size: Any
+    kernel: Any
+    stride: int
+    dilation: int
+    before: Any
+    after: Any
+
+    @property
+    def span(self) -> Any:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def steps(self) -> Any:
+        return (self.size + self.before + self.after - self.span) // self.stride + 1
+
+    def rounded_up(self) -> "Window":
+        """With a last, partial window, unless that would start in the padding."""
+        longer = replace(self, after=self.after + self.stride - 1)
+        outside = isinstance(self.size, int) and (longer.steps - 1) * self.stride >= self.size + self.before
+        return self if outside else longer
+
+    @property
+    def spread(self) -> Any:
+        """The size that a transposed convolution makes."""
+        return (self.size - 1) * self.stride + self.span - self.before - self.after
+
+
+def _windows(
+    sizes: Sequence[Size],
+    kernel: Sequence[Size],
+    strides: Ints,
+    paddings: Ints,
+    dilations: Ints,
+    algorithm: str,
+) -> list[Window]:
+    rank = len(sizes)
+    strides, dilations, paddings = strides or [1] * rank, dilations or [1] * rank, paddings or [0] * rank
+    paddings = [width for width in paddings for _ in range(2)] if len(paddings) == rank else paddings
+    counts = {len(kernel), len(strides), len(dilations), len(paddings) / 2}
+    require(
+        rank and counts == {rank}, f"the window, strides, paddings and dilations must each cover {rank} dims."
+    )
+    require(min(*strides, *dilations) > 0, "strides and dilations must be positive.")
+    windows = [
+        Window(*row)
+        for row in zip(sizes, kernel, strides, dilations, paddings[::2], paddings[1::2], strict=True)
+    ]
+    for dim, window in enumerate(windows if algorithm != "EXPLICIT" else []):
+        total = (-(-window.size // window.stride) - 1) * window.stride + window.span - window.size
+        total = 0 if algorithm == "VALID" else max(total, 0) if isinstance(total, int) else total
+        windows[dim] = replace(window, before=total // 2, after=total - total // 2)
+    return windows
+
+
+def _taps(x: Array, windows: Sequence[Window], fill: float = 0) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """For each position in the window, what it sees at every step. Channels come first."""
+    x = pad_with(x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], fill)
+    for tap in itertools.product(*(range(w.kernel) for w in windows)):
+        starts = [(i * w.dilation, w) for i, w in zip(tap, windows, strict=True)]
+        yield (
+            tap,
+            x[(..., *(slice(start, start + (w.steps - 1) * w.stride + 1, w.stride) for start, w in starts))],
+        )
+
+
+def _correlate(x: Array, weight: Array, windows: Sequence[Window]) -> Array:
+    batch, inner, steps = x.shape[0], weight.shape[1], [w.steps for w in windows]
+    groups = x.shape[1] // inner if inner else 1
+    total: Array = 0
+    for tap, seen in _taps(x, windows):
+        matrix = xp.reshape(weight[(..., *tap)], (groups, weight.shape[0] // groups, inner))
+        total = total + xp.matmul(matrix, xp.reshape(seen, (batch, groups, inner, math.prod(steps))))
+    return xp.reshape(total, (batch, weight.shape[0], *steps))
+
+
+def _spatial(x: TensorType, data_format: str) -> Sequence[Size]:
+    return x.shape[2:] if data_format.startswith("NC") else x.shape[1:-1]
+
+
+def _image(channels: str, spatial: Sequence[str], data_format: str) -> list[str]:
+    return ["n", channels, *spatial] if data_format.startswith("NC") else ["n", *spatial, channels]
+
+
+def _convolution(
+    x: TensorType,
+    weight: TensorType,
+    filter_dims: list[str],
+    shape: Sequence[Size],
+    groups: int,
+    data_format: str,
+) -> Signature:
+    require(groups > 0, "groups must be positive.")
+    spatial, whole = names(len(shape), range(len(shape)), "s"), ["_"] * len(shape)
+    sizes = {"g": groups} | {name.rstrip("!"): size for name, size in zip(spatial, shape, strict=True)}
+    # Within groups, a piece of the channels would look like fewer groups.
+    inner, outer = ("(g c)", "(g o)") if groups == 1 else ("(g c!)", "(g o!)")
+    notation = spell(
+        [_image(inner, whole, data_format), filter_dims + whole], [_image(outer, spatial, data_format)]
+    )
+    return bind(notation, x, weight, sizes=sizes, linear=((0,), (1,)))
+
+
+def _conv(
+    x: Array,
+    weight: Array,
+    *,
+    strides: Ints,
+    paddings: Ints,
+    padding_algorithm: str,
+    dilations: Ints,
+    data_format: str,
+) -> Array:
+    channel = channel_dim(data_format, x.ndim)
+    x = xp.moveaxis(x, channel, 1)
+    windows = _windows(x.shape[2:], weight.shape[2:], strides, paddings, dilations, padding_algorithm)
+    return xp.moveaxis(_correlate(x, weight, windows), 1, channel)
+
+
+@op("conv1d conv2d conv3d depthwise_conv2d", _conv)
+def conv(
+    input: TensorType,
+    filter: TensorType,
+    *,
+    strides: Ints = (),
+    paddings: Ints = (),
+    padding_algorithm: Padding = "EXPLICIT",
+    dilations: Ints = (),
+    groups: int = 1,
+    data_format: DataFormat = "NCHW",
+) -> Signature:
+    windows = _windows(
+        _spatial(input, data_format), filter.shape[2:], strides, paddings, dilations, padding_algorithm
+    )
+    steps = [window.steps for window in windows]
+    signature = _convolution(input, filter, ["(g o)", "c"], steps, groups, data_format)
+    return replace(signature, flops=2 * input.shape[0] * product(steps) * product(filter.shape))
+
+
+def _spread_shape(windows: Sequence[Window], output_padding: Ints, output_size: Ints) -> Sequence[Size]:
+    require(
+        {len(output_padding), len(output_size)} <= {0, len(windows)},
+        "give one output size for each spatial dim.",
+    )
+    extra = output_padding or [0] * len(windows)
+    return output_size or [window.spread + more for window, more in zip(windows, extra, strict=True)]
+
+
+def _conv_transpose(
+    x: Array,
+    weight: Array,
+    *,
+    strides: Ints,
+    paddings: Ints,
+    output_padding: Ints,
+    output_size: Ints,
+    padding_algorithm: str,
+    groups: int,
+    dilations: Ints,
+    data_format: str,
+    shard: Any,
+) -> Array:
+    """Spread the input out by the strides, then correlate it with the mirrored filter."""
+    channel = channel_dim(data_format, x.ndim)
+    x = xp.moveaxis(x, channel, 1)
+    windows = _windows(x.shape[2:], weight.shape[2:], strides, paddings, dilations, padding_algorithm)
+    plain = []
+    for dim, (w, size) in enumerate(
+        zip(windows, _spread_shape(windows, output_padding, output_size), strict=True), 2
+    ):
+        source, gap = np.divmod(np.arange(size + w.span - 1) - (w.span - 1 - w.before), w.stride)
+        rows = np.where((gap == 0) & (source >= 0) & (source < w.size), source, w.size)
+        x = take(pad_with(x, [(0, int(i == dim)) for i in range(x.ndim)]), rows, dim)
+        plain.append(Window(len(rows), w.kernel, 1, w.dilation, 0, 0))
+    local = max(groups * weight.shape[0] // shard.inputs[1].shape[0], 1)
+    inner, (outer, *kernel) = weight.shape[0] // local, weight.shape[1:]
+    grouped = xp.swapaxes(xp.reshape(weight, (local, inner, outer, *kernel)), 1, 2)
+    mirrored = flipped(xp.reshape(grouped, (local * outer, inner, *kernel)), axis=range(2, x.ndim))
+    return xp.moveaxis(_correlate(x, mirrored, plain), 1, channel)
+
+
+@op("conv1d_transpose conv2d_transpose conv3d_transpose", _conv_transpose)
+def conv_transpose(
+    x: TensorType,
+    filter: TensorType,
+    *,
+    strides: Ints = (),
+    paddings: Ints = (),
+    output_padding: Ints = (),
+    output_size: Ints = (),
+    padding_algorithm: Padding = "EXPLICIT",
+    groups: int = 1,
+    dilations: Ints = (),
+    data_format: DataFormat = "NCHW",
+) -> Signature:
+    spatial = _spatial(x, data_format)
+    windows = _windows(spatial, filter.shape[2:], strides, paddings, dilations, padding_algorithm)
+    shape = _spread_shape(windows, output_padding, output_size)
+    signature = _convolution(x, filter, ["(g c)", "o"], shape, groups, data_format)
+    return replace(signature, flops=2 * x.shape[0] * product(spatial) * product(filter.shape))
+
+
+def _adaptive_pool(x: Array, shape: Sequence[int], pooling_type: str) -> Array:
+    combine = xp.max if pooling_type == "max" else xp.mean
+    for dim, parts in enumerate(shape, 2):
+        bins = [slice(i * x.shape[dim] // parts, -(-(i + 1) * x.shape[dim] // parts)) for i in range(parts)]
+        x = xp.stack([combine(take(x, part, dim), axis=dim) for part in bins], axis=dim)
+    return x
+
+
+def _pool(
+    x: Array,
+    *,
+    kernel_size: Ints,
+    strides: Ints,
+    paddings: Ints,
+    dilations: Ints,
+    ceil_mode: bool,
+    adaptive: bool,
+    padding_algorithm: str,
+    pooling_type: Literal["max", "avg"] = "max",
+    exclusive: bool = True,
+) -> Array:
+    if adaptive:
+        return _adaptive_pool(x, kernel_size, pooling_type)
+    given = _windows(x.shape[2:], kernel_size, strides, paddings, dilations, padding_algorithm)
+    windows = [window.rounded_up() for window in given] if ceil_mode else given
+    if pooling_type == "max":
+        taps = (seen for _, seen in _taps(x * 1.0, windows, -np.inf))
+        return reduce(lambda best, seen: xp.where(seen > best, seen, best), taps)
+    counted = pad_with(
+        np.ones((1, 1, *x.shape[2:])), [(0, 0), (0, 0), *((w.before, w.after) for w in given)], not exclusive
+    )
+    beyond = [
+        replace(w, size=w.size + w.before + g.after, before=0, after=w.after - g.after)
+        for w, g in zip(windows, given, strict=True)
+    ]
+    return sum(seen for _, seen in _taps(x, windows)) / sum(seen for _, seen in _taps(counted, beyond))
+
+
+@op("pool1d pool2d pool3d", _pool)
+def pool(
+    x: TensorType,
+    *,
+    kernel_size: Ints,
+    strides: Ints = (),
+    paddings: Ints = (),
+    dilations: Ints = (),
+    ceil_mode: bool = False,
+    adaptive: bool = False,
+    padding_algorithm: Padding = "EXPLICIT",
+) -> Signature:
+    """Channels come first. With `adaptive`, `kernel_size` is the size of the result."""
+    require(all(size > 0 for size in kernel_size), "kernel_size must be positive.")
+    windows = _windows(x.shape[2:], kernel_size, strides, paddings, dilations, padding_algorithm)
+    shape = kernel_size if adaptive else [(w.rounded_up() if ceil_mode else w).steps for w in windows]
+    sizes = {f"s{dim}": size for dim, size in enumerate(shape)}
+    notation = spell([["n c", *"_" * len(shape)]], [["n c", *(name + "!" for name in sizes)]])
+    return bind(notation, x, sizes=sizes)

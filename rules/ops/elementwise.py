@@ -1,0 +1,240 @@
+"""Ops that work element by element, with broadcasting."""
+
+import math
+from functools import reduce
+from typing import Any, Literal
+
+import numpy as np
+
+from rules.arrays import Array, Shard, storage, xp
+from rules.attributes import Dtype, Number
+from rules.notation import bind, names, spell
+from rules.registry import Kernel, Rule, op, register
+from rules.signature import Signature
+from rules.tensor_type import TensorType, is_float, promote
+
+
+def pointwise(*inputs: TensorType, **traits: Any) -> Signature:
+    return bind(",".join(["..."] * len(inputs)) + "-> ...", *inputs, **traits)
+
+
+def unary(**traits: Any) -> Rule:
+    return lambda x: pointwise(x, **traits)
+
+
+def binary(**traits: Any) -> Rule:
+    return lambda x, y: pointwise(x, y, **traits)
+
+
+def _real_valued(x: TensorType) -> Signature:
+    return pointwise(x, dtypes=[x.dtype if x.is_float or "complex" in x.dtype else "float32"])
+
+
+def _numpy(name: str) -> Kernel:
+    return lambda *arrays: getattr(xp, name)(*arrays)
+
+
+def sigmoid(x: Array) -> Array:
+    return xp.special.expit(x)
+
+
+def softplus(x: Array, beta: float = 1.0, threshold: float = math.inf) -> Array:
+    return xp.where(beta * x > threshold, x, xp.logaddexp(0.0, beta * x) / beta)
+
+
+def gelu(x: Array, *, approximate: bool = False) -> Array:
+    if approximate:
+        return x / 2 * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return x / 2 * (1 + xp.special.erf(x / math.sqrt(2)))
+
+
+def _clip(x: Array, low: Any, high: Any) -> Array:
+    raised = xp.where(x < low, low, x)
+    return xp.where(raised > high, high, raised)
+
+
+def _elu(x: Array, alpha: float, width: float = 1.0) -> Array:
+    return xp.where(x > 0, x, alpha * xp.expm1(xp.minimum(x, 0.0) / width))
+
+
+def _trunc_divide(x: Array, y: Array) -> Array:
+    return xp.sign(x) * xp.sign(y) * xp.floor_divide(xp.abs(x), xp.abs(y))
+
+
+_REAL_VALUED: dict[str, Kernel] = {
+    **{name: _numpy(name) for name in ("cos", "cosh", "exp", "expm1", "sin", "sinh", "sqrt", "tan", "tanh")},
+    **{name: _numpy(name) for name in ("log", "log10", "log1p", "log2")},
+    **{f"a{name}": _numpy(f"arc{name}") for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
+    "celu": lambda x, *, alpha=1.0: _elu(x, alpha, alpha),
+    "digamma": lambda x: xp.special.digamma(x),
+    "elu": lambda x, *, alpha=1.0: _elu(x, alpha),
+    "erf": lambda x: xp.special.erf(x),
+    "erfinv": lambda x: xp.special.erfinv(x),
+    "gelu": gelu,
+    "hardsigmoid": lambda x, *, slope=0.2, offset=0.5: _clip(slope * x + offset, 0.0, 1.0),
+    "hardswish": lambda x: x * _clip(x + 3, 0.0, 6.0) / 6,
+    "lgamma": lambda x: xp.special.gammaln(x),
+    "logit": lambda x, *, eps=1e-6: xp.special.logit(_clip(x, eps, 1 - eps)),
+    "logsigmoid": lambda x: -softplus(-x),
+    "mish": lambda x, *, lambda_=20.0: x * xp.tanh(softplus(x, threshold=lambda_)),
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / xp.sqrt(x),
+    "selu": lambda x, *, scale=1.0507009873554805, alpha=1.6732632423543772: scale * _elu(x, alpha),
+    "sigmoid": sigmoid,
+    "silu swish": lambda x: x * sigmoid(x),
+    "softplus": lambda x, *, beta=1.0, threshold=20.0: softplus(x, beta, threshold),
+    "softsign": lambda x: x / (1 + xp.abs(x)),
+    "stanh": lambda x, *, scale_a=0.67, scale_b=1.7159: scale_b * xp.tanh(scale_a * x),
+    "tanh_shrink": lambda x: x - xp.tanh(x),
+}
+_UNARY: dict[str, Kernel] = {
+    **{name: _numpy(name) for name in ("abs", "conj", "square")},
+    "clip": lambda x, *, min, max: _clip(x, min, max),
+    "hardshrink": lambda x, *, threshold=0.5: xp.where(xp.abs(x) > threshold, x, 0),
+    "hardtanh": lambda x, *, t_min=0.0, t_max=24.0: _clip(x, t_min, t_max),
+    "leaky_relu": lambda x, *, negative_slope=0.02: xp.where(x > 0, x, negative_slope * x),
+    "pow": lambda x, *, y=1.0: x**y,
+    "relu": lambda x: xp.where(x <= 0, 0, x),
+    "relu6": lambda x: _clip(x, 0, 6),
+    "softshrink": lambda x, *, threshold=0.5: x - _clip(x, -threshold, threshold),
+    "thresholded_relu": lambda x, *, threshold=1.0, value=0.0: xp.where(x > threshold, x, value),
+}
+_UNARY_STEPS: dict[str, Kernel] = {
+    **{name: _numpy(name) for name in ("ceil", "floor", "sign", "trunc")},
+    "bitwise_not": lambda x: ~x,
+    "round": lambda x, *, decimals=0: xp.round(x, decimals),
+}
+_BINARY: dict[str, Kernel] = {
+    **{name: _numpy(name) for name in ("fmax", "fmin", "maximum", "minimum", "remainder")},
+    "atan2": _numpy("arctan2"),
+    "elementwise_pow": _numpy("power"),
+    "swiglu": lambda x, y: x * sigmoid(x) * y,
+}
+_BINARY_STEPS: dict[str, Kernel] = {
+    **{
+        name: _numpy(name)
+        for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "floor_divide", "heaviside")
+    },
+    "bitwise_left_shift": _numpy("left_shift"),
+    "bitwise_right_shift": _numpy("right_shift"),
+    "trunc_divide": _trunc_divide,
+}
+_COMPARISONS: dict[str, Kernel] = {
+    **{name: _numpy(name) for name in ("equal", "not_equal", "greater_equal", "less_equal")},
+    **{name: _numpy(name) for name in ("logical_and", "logical_or", "logical_xor")},
+    "greater_than": _numpy("greater"),
+    "less_than": _numpy("less"),
+}
+_FAMILIES: list[tuple[Rule, dict[str, Kernel]]] = [
+    (_real_valued, _REAL_VALUED),
+    (unary(), _UNARY),
+    (unary(differentiable=False), _UNARY_STEPS),
+    (unary(dtypes=["bool"]), {name: _numpy(name) for name in ("logical_not", "isnan", "isinf", "isfinite")}),
+    (unary(linear=((0,),)), {"assign": lambda x: x}),
+    (unary(view=True, differentiable=False), {"stop_gradient": lambda x: x}),
+    (binary(), _BINARY),
+    (binary(differentiable=False), _BINARY_STEPS),
+    (binary(dtypes=["bool"]), _COMPARISONS),
+    (binary(linear=((0, 1),)), {"add": _numpy("add"), "subtract": _numpy("subtract")}),
+    (binary(linear=((0,), (1,))), {"multiply": _numpy("multiply")}),
+]
+for _rule, _kernels in _FAMILIES:
+    for _names, _kernel in _kernels.items():
+        register(_names, _rule, _kernel)
+
+
+@op("divide", lambda x, y: x / y)
+def divide(x: TensorType, y: TensorType) -> Signature:
+    dtype = promote(x.dtype, y.dtype)
+    return pointwise(x, y, dtypes=[dtype if is_float(dtype) else "float32"], linear=((0,),))
+
+
+def _scale(x: Array, *, scale: Number, bias: Number, bias_after_scale: bool = True) -> Array:
+    return x * scale + bias if bias_after_scale else (x + bias) * scale
+
+
+@op("scale", _scale)
+def scale(x: TensorType, *, scale: Number = 1.0, bias: Number = 0.0) -> Signature:
+    exact = x.is_float or (isinstance(scale, int | float) and scale % 1 == 0)  # integers round each addend
+    return pointwise(x, linear=((0,),) if bias == 0 and exact else (), affine=True)
+
+
+@op("cast", lambda x, *, dtype: x.astype(storage(dtype)))
+def cast(x: TensorType, *, dtype: Dtype) -> Signature:
+    linear = ((0,),) if x.is_float and is_float(dtype) else ()
+    return pointwise(x, dtypes=[dtype], linear=linear, view=dtype == x.dtype)
+
+
+@op("add_n", lambda *inputs: reduce(xp.add, inputs))
+def add_n(*inputs: TensorType) -> Signature:
+    dims = names(inputs[0].rank)
+    return bind(spell([dims] * len(inputs), [dims]), *inputs, linear=(tuple(range(len(inputs))),))
+
+
+def _where(condition: Array, x: Array, y: Array) -> Array:
+    # autograd's `where` does not sum the gradient of an operand that it broadcast.
+    zeros = np.zeros(np.broadcast_shapes(condition.shape, x.shape, y.shape), bool)
+    return xp.where(condition, x + zeros, y + zeros)
+
+
+@op("where", _where)
+def where(condition: TensorType, x: TensorType, y: TensorType) -> Signature:
+    return pointwise(condition, x, y, dtypes=[promote(x.dtype, y.dtype)], linear=((1, 2),))
+
+
+def _label_smooth(label: Array, *, shard: Shard, epsilon: float = 0.0) -> Array:
+    return (1 - epsilon) * label + epsilon / shard.inputs[0].shape[-1]
+
+
+@op("label_smooth", _label_smooth)
+def label_smooth(label: TensorType) -> Signature:
+    return bind("... c! -> ... c!", label, affine=True)
+
+
+DropoutMode = Literal["downgrade_in_infer", "upscale_in_train"]
+
+
+def dropout(
+    x: Array, *, shard: Shard, p: float = 0.5, is_test: bool = False, mode: DropoutMode = "downgrade_in_infer"
+) -> Array:
+    if is_test:
+        return x if mode == "upscale_in_train" else x * (1 - p)
+    kept = x * (shard.uniform() >= p)
+    return kept / (1 - p) if mode == "upscale_in_train" and p < 1 else kept
+
+
+def _dropout_add(
+    x: Array,
+    y: Array,
+    *,
+    shard: Shard,
+    p: float = 0.5,
+    is_test: bool = False,
+    mode: DropoutMode = "upscale_in_train",
+) -> Array:
+    return dropout(x, shard=shard, p=p, is_test=is_test, mode=mode) + y
+
+
+def _poisson(x: Array, *, shard: Shard) -> Array:
+    from scipy.stats import poisson
+
+    return poisson.ppf(shard.uniform(), x)
+
+
+register("dropout", unary(affine=True), dropout)
+register("fused_dropout_add", binary(affine=True), _dropout_add)
+register("bernoulli", unary(differentiable=False), lambda x, *, shard: shard.uniform() < x)
+register("poisson", unary(differentiable=False), _poisson)
+
+
+def _adamw(
+    parameter: Array, gradient: Array, *, learning_rate: float = 1e-3, weight_decay: float = 0.01
+) -> Array:
+    """The first step, when both moments are zero."""
+    return parameter - learning_rate * (gradient / (xp.abs(gradient) + 1e-8) + weight_decay * parameter)
+
+
+@op("adamw", _adamw)
+@op("sgd", lambda parameter, gradient, *, learning_rate=1e-3: parameter - learning_rate * gradient)
+def update(parameter: TensorType, gradient: TensorType) -> Signature:
+    return pointwise(parameter, gradient, differentiable=False)

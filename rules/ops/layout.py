@@ -1,0 +1,229 @@
+"""Ops that cut, join, pad or move elements along dims, which then cannot be split."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, Literal
+
+import numpy as np
+
+from rules.arrays import Array, Shard, pad_with, take, xp
+from rules.attributes import Extents, Ints, Number
+from rules.notation import bind, dim_index, dim_indices, names, spell
+from rules.registry import op, require
+from rules.signature import Signature
+from rules.sizes import UNKNOWN, Size, divides, unify
+from rules.tensor_type import TensorType
+
+_TO_THE_END = 2**31 - 1
+MAX_PARTS = 65_536
+
+
+def resized(x: TensorType, *outputs: Mapping[int, Size | None], **traits: Any) -> Signature:
+    """Each output gives some of x's dims a new size, or with None drops them."""
+    dims = names(x.rank, {dim for changes in outputs for dim in changes})
+    sizes = {
+        f"o{i}_{d}": size for i, new in enumerate(outputs) for d, size in new.items() if size is not None
+    }
+    written = [
+        [f"o{i}_{d}!" if d in new else dims[d] for d in range(x.rank) if new.get(d, 1) is not None]
+        for i, new in enumerate(outputs)
+    ]
+    return bind(spell([dims], written), x, sizes=sizes, **traits)
+
+
+def _length(size: Size, start: Size, end: Size, step: int) -> Size:
+    """Of `range(size)[start:end:step]`. A symbolic bound is taken to lie inside the dim."""
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+        return len(range(size)[start:end:step])
+
+    def position(bound: Size) -> Size:
+        if not isinstance(bound, int):
+            return size + bound if str(bound).startswith("-") else bound
+        if isinstance(size, int):
+            return slice(bound, None, step).indices(size)[0]
+        if abs(bound) >= _TO_THE_END:
+            return (size if bound > 0 else 0) - (step < 0)
+        return UNKNOWN if abs(bound) > 1 else size + bound if bound < 0 else bound
+
+    return -((position(start) - position(end)) // step)
+
+
+def _sliced(x: Array, *, shard: Shard, axes: Ints, starts: Any, ends: Any, strides: Ints = ()) -> Array:
+    for dim, start, end, step in zip(axes, starts, ends, strides or [1] * len(axes), strict=True):
+        x = take(x, slice(start, end, step), dim)
+    return xp.reshape(x, shard.outputs[0].local_shape)
+
+
+@op("strided_slice", _sliced)
+def strided_slice(
+    x: TensorType, *, axes: Ints, starts: Extents, ends: Extents, strides: Ints, decrease_axis: Ints = ()
+) -> Signature:
+    require(
+        len(axes) == len(starts) == len(ends) == len(strides), "each axis needs one start, end and stride."
+    )
+    require(0 not in strides, "a stride cannot be 0.")
+    changes: dict[int, Size | None] = {}
+    for dim, start, end, step in zip(dim_indices(axes, x.rank), starts, ends, strides, strict=True):
+        size = x.shape[dim]
+        length = _length(size, start, end, step)
+        takes_all = length == size != UNKNOWN or (start == 0 and isinstance(end, int) and end >= _TO_THE_END)
+        if step != 1 or not takes_all:
+            changes[dim] = length
+    for dim in dim_indices(decrease_axis, x.rank):
+        left = changes.get(dim, x.shape[dim])
+        require(
+            left is not None and unify(left, 1),
+            f"decrease_axis drops dim {dim}, whose size is {left}, not 1.",
+        )
+        changes[dim] = None
+    return resized(x, changes, linear=((0,),), view=True)
+
+
+@op(
+    "slice",
+    lambda x, *, shard, axes, starts, ends: _sliced(x, shard=shard, axes=axes, starts=starts, ends=ends),
+)
+def slice_(
+    input: TensorType, *, axes: Ints, starts: Extents, ends: Extents, decrease_axis: Ints = ()
+) -> Signature:
+    strides = [1] * len(axes)
+    return strided_slice(
+        input, axes=axes, starts=starts, ends=ends, strides=strides, decrease_axis=decrease_axis
+    )
+
+
+def _section_sizes(size: Size, sections: Sequence[Size]) -> list[Size]:
+    rest = size - sum(section for section in sections if section != -1)
+    return [rest if section == -1 else section for section in sections]
+
+
+def _split(x: Array, *, sections: Any, axis: int) -> list[Array]:
+    edges: list[Any] = [0, *accumulate(_section_sizes(x.shape[axis], sections))]
+    return [take(x, slice(start, stop), axis) for start, stop in pairwise(edges)]
+
+
+@op("split", _split)
+def split(x: TensorType, *, sections: Extents, axis: int) -> Signature:
+    dim = dim_index(axis, x.rank)
+    sizes = _section_sizes(x.shape[dim], sections)
+    adds_up = sizes and list(sections).count(-1) <= 1 and unify(sum(sizes), x.shape[dim]) is not None
+    require(adds_up, f"the sections {list(sections)} don't add up to {x.shape[dim]}.", "shape_mismatch")
+    return resized(x, *({dim: size} for size in sizes), linear=((0,),), view=True)
+
+
+@op("split_with_num", lambda x, *, num, axis: _split(x, sections=[x.shape[axis] // num] * num, axis=axis))
+def split_with_num(x: TensorType, *, num: int, axis: int) -> Signature:
+    size = x.shape[dim_index(axis, x.rank)]
+    even = 0 < num <= MAX_PARTS and (divides(num, size) or not isinstance(size, int))
+    require(even, f"a dim of {size} has no {num} equal parts.", "shape_mismatch")
+    return split(x, sections=[size // num] * num, axis=axis)
+
+
+@op("unbind", lambda x, *, axis: [take(x, i, axis) for i in range(x.shape[axis])])
+def unbind(input: TensorType, *, axis: int = 0) -> Signature:
+    dim = dim_index(axis, input.rank)
+    size = input.shape[dim]
+    parts = size if isinstance(size, int) and size <= MAX_PARTS else 0
+    require(parts, f"the size of dim {dim} must be known, and from 1 to {MAX_PARTS}.", "bad_shape")
+    return resized(input, *[{dim: None}] * parts, linear=((0,),), view=True)
+
+
+@op("concat", lambda *x, axis: xp.concatenate(x, axis=axis % x[0].ndim))
+def concat(*x: TensorType, axis: int = 0) -> Signature:
+    dim, dims = dim_index(axis, x[0].rank), names(x[0].rank)
+    read, written = ([*dims[:dim], joined, *dims[dim + 1 :]] for joined in ("_", "joined!"))
+    total = sum(part.shape[dim] for part in x if dim < part.rank)
+    return bind(
+        spell([read] * len(x), [written]), *x, sizes={"joined": total}, linear=(tuple(range(len(x))),)
+    )
+
+
+@op("stack", lambda *x, axis: xp.stack(x, axis=axis))
+def stack(*x: TensorType, axis: int = 0) -> Signature:
+    dim, dims = dim_index(axis, x[0].rank + 1), names(x[0].rank)
+    notation = spell([dims] * len(x), [[*dims[:dim], "n!", *dims[dim:]]])
+    return bind(notation, *x, sizes={"n": len(x)}, linear=(tuple(range(len(x))),))
+
+
+def _tiled(x: Array, *, shard: Shard) -> Array:
+    shape = shard.outputs[0].local_shape
+    x = xp.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+    for dim, size in enumerate(shape):
+        x = take(x, np.arange(size) % max(x.shape[dim], 1), dim)
+    return x
+
+
+@op("tile", _tiled)
+def tile(x: TensorType, *, repeat_times: Extents = ()) -> Signature:
+    rank, dims = max(x.rank, len(repeat_times)), names(x.rank)
+    repeats = dict(
+        zip(names(rank, prefix="r"), [1] * (rank - len(repeat_times)) + list(repeat_times), strict=True)
+    )
+    written = [f"({r} {d})" for r, d in zip(repeats, ["1"] * (rank - x.rank) + dims, strict=True)]
+    return bind(spell([dims], [written]), x, sizes=repeats, linear=((0,),))
+
+
+def _padded(
+    x: Array,
+    *,
+    paddings: Any,
+    pad_value: Number,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Array:
+    widths = list(zip(paddings[::2], paddings[1::2], strict=True))
+    for dim, (before, after) in enumerate(widths):
+        x = take(x, slice(max(-before, 0), x.shape[dim] + min(after, 0)), dim)  # a negative width crops
+        widths[dim] = (max(before, 0), max(after, 0))
+        if mode != "constant" and any(widths[dim]):
+            x = take(x, np.pad(np.arange(x.shape[dim]), widths[dim], mode), dim)
+    return pad_with(x, widths, pad_value) if mode == "constant" else x
+
+
+@op("pad", _padded)
+def pad(x: TensorType, *, paddings: Extents, pad_value: Number = 0.0) -> Signature:
+    require(len(paddings) == 2 * x.rank, f"paddings needs a width before and after each dim of {x}.")
+    widths = enumerate(zip(paddings[::2], paddings[1::2], strict=True))
+    changes = {dim: x.shape[dim] + before + after for dim, (before, after) in widths if before or after}
+    return resized(x, changes, linear=((0,),) if pad_value == 0 else (), affine=True)
+
+
+def along_whole(x: TensorType, axes: Sequence[int], outputs: int = 1, **traits: Any) -> Signature:
+    """The shape stays, and the dims in `axes` cannot be split."""
+    dims = names(x.rank, [dim_index(axis, x.rank) for axis in axes])
+    return bind(spell([dims], [dims] * outputs), x, **traits)
+
+
+def _rolled(x: Array, *, shifts: Ints, axis: Ints) -> Array:
+    if not axis:
+        return xp.reshape(xp.roll(xp.ravel(x), shifts[0]), x.shape)
+    for shift, dim in zip(shifts, axis, strict=True):
+        x = xp.roll(x, shift, axis=dim)
+    return x
+
+
+@op("roll", _rolled)
+def roll(x: TensorType, *, shifts: Ints = (), axis: Ints = ()) -> Signature:
+    require(len(shifts) == max(len(axis), 1), "each axis needs one shift.")
+    return along_whole(x, axis or range(x.rank), linear=((0,),))
+
+
+def flipped(x: Array, *, axis: Ints) -> Array:
+    for dim in axis:
+        x = take(x, slice(None, None, -1), dim)
+    return x
+
+
+@op("flip", flipped)
+def flip(x: TensorType, *, axis: Ints) -> Signature:
+    return along_whole(x, axis, linear=((0,),))
+
+
+def _triangle(x: Array, *, diagonal: int = 0, lower: bool = False) -> Array:
+    above = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+    return xp.where(above <= diagonal if lower else above >= diagonal, x, np.zeros((), x.dtype))
+
+
+@op("tril_triu", _triangle)
+@op("triu", lambda x, *, diagonal=0: _triangle(x, diagonal=diagonal))
+def triangle(x: TensorType) -> Signature:
+    return bind("... i! j! -> ... i! j!", x, affine=True)

@@ -1,0 +1,87 @@
+"""Matrix products."""
+
+import re
+from dataclasses import replace
+from typing import Any, Literal
+
+from rules.arrays import Array, xp
+from rules.notation import aligned, bind, names, spell
+from rules.ops.elementwise import gelu
+from rules.registry import op, require
+from rules.signature import Signature
+from rules.sizes import product
+from rules.tensor_type import TensorType
+
+
+def _contraction(notation: str, *inputs: TensorType, **traits: Any) -> Signature:
+    traits.setdefault("linear", tuple((i,) for i in range(len(inputs))))
+    signature = bind(notation, *inputs, **traits)
+    return replace(signature, flops=2 * product(signature.sizes) if len(inputs) > 1 else 0)
+
+
+def _matmul(x: Array, y: Array, *, transpose_x: bool = False, transpose_y: bool = False) -> Array:
+    x = xp.swapaxes(x, -1, -2) if transpose_x and x.ndim > 1 else x
+    y = xp.swapaxes(y, -1, -2) if transpose_y and y.ndim > 1 else y
+    return xp.matmul(x, y)
+
+
+@op("matmul", _matmul)
+def matmul(
+    x: TensorType, y: TensorType, *, transpose_x: bool = False, transpose_y: bool = False
+) -> Signature:
+    left, m = ("k", "") if x.rank == 1 else ("... k m" if transpose_x else "... m k", "m")
+    right, n = ("k", "") if y.rank == 1 else ("... n k" if transpose_y else "... k n", "n")
+    return _contraction(f"{left}, {right} -> ... {m} {n}", x, y)
+
+
+@op("bmm", lambda x, y: xp.matmul(x, y))
+def bmm(x: TensorType, y: TensorType) -> Signature:
+    return _contraction("b m k, b k n -> b m n", x, y)
+
+
+@op("linear_v2", lambda x, w, bias, *, transpose_weight: _matmul(x, w, transpose_y=transpose_weight) + bias)
+def linear_v2(
+    input: TensorType, weight: TensorType, bias: TensorType, *, transpose_weight: bool = False
+) -> Signature:
+    rows = names(input.rank - 1)
+    read = [[*rows, "k"], ["n k" if transpose_weight else "k n"], aligned(bias, [*rows, "n"])]
+    return _contraction(
+        spell(read, [[*rows, "n"]]), input, weight, bias, linear=((0, 2), (1, 2)), addends=(2,)
+    )
+
+
+def _gemm_epilogue(
+    x: Array, y: Array, bias: Array, *, trans_x: bool, trans_y: bool, activation: str
+) -> Array:
+    result = _matmul(x, y, transpose_x=trans_x, transpose_y=trans_y) + bias
+    return gelu(result) if activation == "gelu" else xp.maximum(result, 0) if activation == "relu" else result
+
+
+@op("fused_gemm_epilogue", _gemm_epilogue)
+def fused_gemm_epilogue(
+    x: TensorType,
+    y: TensorType,
+    bias: TensorType,
+    *,
+    trans_x: bool = False,
+    trans_y: bool = False,
+    activation: Literal["none", "relu", "gelu"] = "none",
+) -> Signature:
+    k, linear = ("k", ((0, 2), (1, 2))) if activation == "none" else ("k!", ())
+    left, right = f"... {k} m" if trans_x else f"... m {k}", "n k" if trans_y else "k n"
+    return _contraction(f"{left}, {right}, n -> ... m n", x, y, bias, linear=linear, addends=(2,))
+
+
+def _explicit(equation: str) -> str:
+    """With its output written out: the dims that broadcast, then the letters that occur once."""
+    equation = equation.replace(" ", "")
+    once = sorted(letter for letter in equation if letter.isalpha() and equation.count(letter) == 1)
+    return equation if "->" in equation else equation + "->" + "..." * ("..." in equation) + "".join(once)
+
+
+@op("einsum", lambda *x, equation: xp.einsum(_explicit(equation), *x))
+def einsum(*x: TensorType, equation: str) -> Signature:
+    term = r"[A-Za-z]*+(\.\.\.)?[A-Za-z]*+"
+    explicit = _explicit(equation)
+    require(re.fullmatch(rf"{term}(,{term})*->{term}", explicit), f"{equation!r} is not an einsum equation.")
+    return _contraction(re.sub(r"([A-Za-z]|\.\.\.|->)", r" \1 ", explicit), *x)

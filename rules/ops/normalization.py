@@ -1,0 +1,196 @@
+"""Softmax, losses and normalisations: the dims that they normalise over stay whole."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from rules.arrays import Array, Shard, along, xp
+from rules.notation import bind, dim_index, names, spell
+from rules.ops.indexing import pick
+from rules.ops.layout import along_whole
+from rules.registry import op, require
+from rules.signature import Signature
+from rules.tensor_type import TensorType
+
+DataFormat = Literal["NCHW", "NHWC", "NCDHW", "NDHWC", "NCL", "NLC", "NC"]
+
+
+def log_softmax(x: Array, *, axis: int) -> Array:
+    shifted = x - xp.max(xp.detach(x), axis=axis, keepdims=True)
+    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=axis, keepdims=True))
+
+
+@op("softmax", lambda x, *, axis: xp.exp(log_softmax(x, axis=axis)))
+@op("log_softmax", log_softmax)
+def softmax(x: TensorType, *, axis: int = -1) -> Signature:
+    return along_whole(x, [axis])
+
+
+@op("sum_exp", lambda x, shift, *, axis: xp.sum(xp.exp(x - shift), axis=axis, keepdims=True))
+def sum_exp(x: TensorType, shift: TensorType, *, axis: int = -1) -> Signature:
+    """`sum(exp(x - shift))`: the part of a softmax that works on split classes."""
+    dims = names(x.rank)
+    rows = ["1" if dim == dim_index(axis, x.rank) else dims[dim] for dim in range(x.rank)]
+    return bind(spell([dims, rows], [rows]), x, shift)
+
+
+def _cross_entropy(
+    x: Array,
+    label: Array,
+    *,
+    soft_label: bool,
+    axis: int,
+    use_softmax: bool = True,
+    numeric_stable_mode: bool = True,
+    ignore_index: int = -100,
+) -> tuple[Array, Array]:
+    log_p = log_softmax(x, axis=axis) if use_softmax else xp.log(x)
+    if soft_label:
+        loss = -xp.sum(label * log_p, axis=axis, keepdims=True)
+    else:
+        label = label if label.ndim == x.ndim else xp.expand_dims(label, axis)
+        loss = xp.where(label == ignore_index, 0.0, -pick(log_p, label % x.shape[axis], axis))
+    return xp.exp(log_p) if use_softmax else x, loss
+
+
+@op("cross_entropy_with_softmax", _cross_entropy)
+def cross_entropy(
+    input: TensorType, label: TensorType, *, soft_label: bool = False, axis: int = -1
+) -> Signature:
+    require(
+        soft_label or "int" in label.dtype, "the labels need an integer dtype, or soft_label.", "bad_dtype"
+    )
+    dim = dim_index(axis, input.rank)
+    dims = names(input.rank, [dim])
+    rows = [*dims[:dim], "1", *dims[dim + 1 :]]
+    labels = dims if soft_label else rows if label.rank == input.rank else dims[:dim] + dims[dim + 1 :]
+    bounds = {} if soft_label else {1: input.shape[dim]}
+    return bind(spell([dims, labels], [dims, rows]), input, label, dtypes=[input.dtype] * 2, bounds=bounds)
+
+
+def _standardised(x: Array, dims: Sequence[int], epsilon: float) -> Array:
+    centred = x - xp.mean(x, axis=tuple(dims), keepdims=True)
+    return centred / xp.sqrt(xp.mean(centred * centred, axis=tuple(dims), keepdims=True) + epsilon)
+
+
+def _affine(x: Array, weights: Sequence[Array]) -> Array:
+    """Apply the scale and the bias, as far as they are given."""
+    for apply, weight in zip((xp.multiply, xp.add), weights, strict=False):
+        x = apply(x, weight)
+    return x
+
+
+def _present(*tensors: TensorType | None) -> list[TensorType]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _layer_norm(x: Array, *weights: Array, begin_norm_axis: int, epsilon: float = 1e-5) -> Array:
+    dims = range(begin_norm_axis % x.ndim, x.ndim)
+    return _affine(_standardised(x, dims, epsilon), [xp.reshape(w, x.shape[dims[0] :]) for w in weights])
+
+
+@op("layer_norm", _layer_norm)
+def layer_norm(
+    x: TensorType,
+    scale: TensorType | None = None,
+    bias: TensorType | None = None,
+    *,
+    begin_norm_axis: int = 1,
+) -> Signature:
+    first, weights = dim_index(begin_norm_axis, x.rank), _present(scale, bias)
+    dims = names(x.rank, range(first, x.rank))
+    read = [dims[first:] if weight.rank > 1 else [f"({' '.join(dims[first:])})"] for weight in weights]
+    return bind(spell([dims, *read], [dims]), x, *weights, dtypes=[x.dtype])
+
+
+def _rms_norm(x: Array, *weights: Array, epsilon: float = 1e-5) -> Array:
+    return _affine(x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + epsilon), weights)
+
+
+@op("rms_norm", _rms_norm)
+def rms_norm(x: TensorType, scale: TensorType | None = None) -> Signature:
+    return bind("... h!" + ", h" * (scale is not None) + " -> ... h", *_present(x, scale), dtypes=[x.dtype])
+
+
+def channel_dim(data_format: str, rank: int) -> int:
+    return dim_index(1 if data_format.startswith("NC") else -1, rank)
+
+
+def _per_channel(
+    x: TensorType, weights: Sequence[TensorType], dims: list[str], channel: int, **sizes: int
+) -> Signature:
+    notation = spell([dims, *[[dims[channel]]] * len(weights)], [dims])
+    return bind(notation, x, *weights, dtypes=[x.dtype], sizes=sizes)
+
+
+def _batch_norm(
+    x: Array,
+    mean: Array,
+    variance: Array,
+    *weights: Array,
+    is_test: bool,
+    use_global_stats: bool,
+    data_format: str,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    trainable_statistics: bool = False,
+) -> Array:
+    channel = channel_dim(data_format, x.ndim)
+    if is_test or use_global_stats:
+        x = (x - along(mean, channel, x.ndim)) / xp.sqrt(along(variance, channel, x.ndim) + epsilon)
+    else:
+        x = _standardised(x, [dim for dim in range(x.ndim) if dim != channel], epsilon)
+    return _affine(x, [along(weight, channel, x.ndim) for weight in weights])
+
+
+@op("batch_norm", _batch_norm)
+def batch_norm(
+    x: TensorType,
+    mean: TensorType,
+    variance: TensorType,
+    scale: TensorType,
+    bias: TensorType,
+    *,
+    is_test: bool,
+    use_global_stats: bool = False,
+    data_format: DataFormat = "NCHW",
+) -> Signature:
+    channel = channel_dim(data_format, x.rank)
+    pooled = [] if is_test or use_global_stats else [dim for dim in range(x.rank) if dim != channel]
+    return _per_channel(x, [mean, variance, scale, bias], names(x.rank, pooled), channel)
+
+
+def _instance_norm(x: Array, *weights: Array, epsilon: float = 1e-5) -> Array:
+    return _affine(_standardised(x, range(2, x.ndim), epsilon), [along(w, 1, x.ndim) for w in weights])
+
+
+@op("instance_norm", _instance_norm)
+def instance_norm(
+    x: TensorType, scale: TensorType | None = None, bias: TensorType | None = None
+) -> Signature:
+    return _per_channel(x, _present(scale, bias), names(x.rank, range(2, x.rank)), dim_index(1, x.rank))
+
+
+def _group_norm(
+    x: Array, *weights: Array, shard: Shard, groups: int, data_format: str, epsilon: float = 1e-5
+) -> Array:
+    channel = channel_dim(data_format, x.ndim)
+    first = xp.moveaxis(x, channel, 1)
+    local_groups = groups * x.shape[channel] // shard.inputs[0].shape[channel]
+    grouped = _standardised(xp.reshape(first, (x.shape[0], local_groups, -1)), [2], epsilon)
+    x = xp.moveaxis(xp.reshape(grouped, first.shape), 1, channel)
+    return _affine(x, [along(weight, channel, x.ndim) for weight in weights])
+
+
+@op("group_norm", _group_norm)
+def group_norm(
+    x: TensorType,
+    scale: TensorType | None = None,
+    bias: TensorType | None = None,
+    *,
+    groups: int = -1,
+    data_format: DataFormat = "NCHW",
+) -> Signature:
+    require(groups > 0, "groups must be given, and positive.")
+    channel, dims = channel_dim(data_format, x.rank), names(x.rank, range(1, x.rank))
+    dims[channel] = "(g c!)"
+    return _per_channel(x, _present(scale, bias), dims, channel, g=groups)

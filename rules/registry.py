@@ -1,0 +1,91 @@
+"""The table of ops: each is a signature function and a kernel, which knows nothing of signatures."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rules import attributes
+from rules.arrays import Array, Shard
+from rules.errors import PlannerError
+from rules.signature import Signature
+from rules.tensor_type import TensorType
+
+Rule = Callable[..., Signature]
+Kernel = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class OpType:
+    """`rule` takes the inputs' types and `kernel` their arrays.
+
+    The attributes are the keyword-only parameters of both, and each receives those that it names.
+    A kernel that names `shard` receives its `Shard`.
+    """
+
+    name: str
+    rule: Rule
+    kernel: Kernel | None
+
+    @cached_property
+    def _rule_takes(self) -> dict[str, inspect.Parameter]:
+        return attributes.declared_by(self.rule)
+
+    @cached_property
+    def _kernel_takes(self) -> dict[str, inspect.Parameter]:
+        return attributes.declared_by(self.kernel) if self.kernel else {}
+
+    @cached_property
+    def attributes(self) -> dict[str, inspect.Parameter]:
+        return {name: p for name, p in (self._kernel_takes | self._rule_takes).items() if name != "shard"}
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        """Their names, marked `[]` for a list and `?` where optional."""
+        return [
+            p.name + ("[]" if p.kind is p.VAR_POSITIONAL else "" if p.default is p.empty else "?")
+            for p in inspect.signature(self.rule).parameters.values()
+            if p.kind is not p.KEYWORD_ONLY
+        ]
+
+    def signature(self, inputs: Sequence[TensorType], attrs: Mapping[str, Any]) -> Signature:
+        least = sum(not name.endswith("?") for name in self.inputs)
+        most = len(inputs) if any(name.endswith("[]") for name in self.inputs) else len(self.inputs)
+        if not least <= len(inputs) <= most:
+            raise PlannerError(
+                "bad_arity", f"it takes ({', '.join(self.inputs)}), but got {len(inputs)} inputs."
+            )
+        return self.rule(*inputs, **{p.name: attrs[name] for name, p in self._rule_takes.items()})
+
+    def run(self, arrays: Sequence[Array], attrs: Mapping[str, Any], shard: Shard) -> list[Array]:
+        assert self.kernel
+        known = {**attrs, "shard": shard}
+        result = self.kernel(*arrays, **{p.name: known[name] for name, p in self._kernel_takes.items()})
+        return list(result) if isinstance(result, list | tuple) else [result]
+
+
+OPS: dict[str, OpType] = {}
+
+
+def register(names: str, rule: Rule, kernel: Kernel | None) -> None:
+    """Add an op under each of the space-separated names."""
+    for name in names.split():
+        if name in OPS:
+            raise PlannerError("duplicate_op", f"the op {name!r} exists already. Choose another name.", name)
+        OPS[name] = OpType(name, rule, kernel)
+
+
+def op(names: str, kernel: Kernel) -> Callable[[Rule], Rule]:
+    """`register`, as a decorator of the signature function."""
+
+    def decorate(rule: Rule) -> Rule:
+        register(names, rule, kernel)
+        return rule
+
+    return decorate
+
+
+def require(condition: object, message: str, code: str = "bad_attribute") -> None:
+    if not condition:
+        raise PlannerError(code, message)

@@ -1,0 +1,43 @@
+"""The one declaration from which an op's shape checks, rules, strategies and FLOPs derive."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rules.sizes import Size
+from rules.tensor_type import TensorType
+
+Operand = tuple[tuple[int, ...], ...]
+"""For each dim of a tensor, the factors that it is made of, major first. A dim of size 1 has none."""
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """An op bound to its input types. Equal ops share one instance, so it hashes by identity."""
+
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    input_types: tuple[TensorType, ...]
+    output_types: tuple[TensorType, ...]
+    sizes: tuple[Size, ...]
+    """Of each factor."""
+    whole: frozenset[int]
+    """The factors that cannot be split."""
+    reduction: str = "sum"
+    """What is left pending on an output that lacks a split factor."""
+    linear: tuple[tuple[int, ...], ...] = ()
+    """Groups of inputs in which the op is jointly linear: a sum pending on a whole group may pass."""
+    addends: tuple[int, ...] = ()
+    """Inputs added to a reduced result, like a bias. They are pending where it is, so they count once."""
+    shape_only: tuple[int, ...] = ()
+    """Inputs whose values are not read."""
+    affine: bool = False
+    """The gradient needs no input's values, although a pending sum may not pass."""
+    differentiable: bool = True
+    bounds: Mapping[int, Size] = field(default_factory=dict)
+    """For each input that holds indices, the size that they index."""
+    view: bool = False
+    """The outputs share the first input's memory."""
+    flops: Size = 0
+    """Of the matrix unit, for the whole op. The other ops are priced by the bytes that they touch."""
+    causal_factor: int | None = None
+    """A factor along which the work grows linearly, so that its last piece has the most."""
