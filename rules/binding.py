@@ -12,7 +12,8 @@ from rules.arrays import Array, Shard
 from rules.errors import PlannerError, suggest
 from rules.gradient import Gradient
 from rules.notation import bind, names, spell
-from rules.registry import OPS, OpType, require
+from rules.registry import OPS as OPS
+from rules.registry import OpType, require
 from rules.signature import Signature
 from rules.sizes import unify
 from rules.tensor_type import TensorType

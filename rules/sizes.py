@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -173,3 +174,7 @@ def parse_size(text: str, dims: Mapping[str, int]) -> Size:
 
 def size_to_json(size: Size) -> int | str:
     return size if isinstance(size, int) else -1 if size == UNKNOWN else str(size)
+
+
+def symbols_in(size: Size | str) -> list[str]:
+    return re.findall(r"(?<!\w)[^\W\d]\w*", str(size))

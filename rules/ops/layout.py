@@ -69,6 +69,14 @@ def strided_slice(
         takes_all = length == size != UNKNOWN or (start == 0 and isinstance(end, int) and end >= _TO_THE_END)
         if step != 1 or not takes_all:
             changes[dim] = length
+    if len(changes) == 1 and not decrease_axis:
+        ((dim, kept),) = changes.items()
+        at = dim_indices(axes, x.rank).index(dim)
+        if isinstance(kept, int) and kept * strides[at] == x.shape[dim] and starts[at] in range(strides[at]):
+            # One of every `step` elements, over the whole dim: even pieces each pick their own.
+            dims = names(x.rank)
+            read = [*dims[:dim], f"({dims[dim]} step!)", *dims[dim + 1 :]]
+            return bind(spell([read], [dims]), x, sizes={"step": strides[at]}, linear=((0,),), view=True)
     for dim in dim_indices(decrease_axis, x.rank):
         left = changes.get(dim, x.shape[dim])
         require(

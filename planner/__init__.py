@@ -1,0 +1,85 @@
+"""A graph-level auto-parallel planner. Graphs and plans are plain dictionaries, as in docs/formats.md.
+
+Each function imports what it needs when it is called, which keeps `planner --help` quick.
+"""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rules.errors import PlannerError
+
+__all__ = ["PlannerError", "auto", "infer", "load", "propagate", "register_op", "verify"]
+
+
+def load(model: Any, *, train: bool = False) -> dict[str, Any]:
+    """The graph of a `.json`, `.onnx` or `.pt2` file, a Hugging Face config, or an `ExportedProgram`."""
+    from planner import importers
+
+    return importers.load(model, train=train)
+
+
+def propagate(model: Any, **options: Any) -> dict[str, Any]:
+    """Complete the pins into a plan. The options are named like the command's flags."""
+    from planner.model.options import Options
+    from planner.pipeline import propagate_document
+
+    return _plan(propagate_document, Options, model, options)
+
+
+def auto(model: Any, **options: Any) -> dict[str, Any]:
+    """Search for the fastest plan that fits. The options are named like the command's flags."""
+    from planner.model.options import SearchOptions
+    from planner.search.auto import auto_document
+
+    return _plan(auto_document, SearchOptions, model, options)
+
+
+def _plan(command: Callable[..., Any], option_type: Any, model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    from planner.model.options import local_options
+
+    options = local_options(option_type, given)
+    plan: dict[str, Any] = json.loads(json.dumps(command(load(model, train=options.train), options)))
+    return plan  # a copy, since the original's entries share their lists
+
+
+def infer(request: Mapping[str, Any]) -> dict[str, Any]:
+    """The placements of one op's inputs and outputs."""
+    from planner.propagation import infer
+
+    return infer.infer(request)
+
+
+def verify(
+    plan: Any, *, backend: str = "numpy", model: str | os.PathLike[str] | None = None
+) -> dict[str, Any]:
+    """Run a plan. The result has `ok`, `failures` and `unchecked`."""
+    from planner.verification import verify_document
+
+    return verify_document(load(plan), backend=backend, model=model)
+
+
+def register_op(
+    name: str,
+    signature: str,
+    kernel: Callable[..., Any] | None = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    reduction: str | None = None,
+    linear: Sequence[Sequence[int]] = (),
+    dtypes: Sequence[str] = (),
+) -> None:
+    """Add an op, as docs/ops.md shows. The kernel takes arrays, and the op's attributes by keyword."""
+    from planner.model.custom_ops import rule_of
+    from planner.model.schema import CustomOpSpec, validate
+    from rules.registry import register
+
+    fields = {
+        "signature": signature,
+        "sizes": sizes or {},
+        "reduction": reduction,
+        "linear": linear,
+        "dtypes": dtypes,
+    }
+    register(name, rule_of(validate(CustomOpSpec, fields, f"op {name!r}"), {}), kernel)

@@ -1,0 +1,1 @@
+"""The one cost model, which prices propagation's choices, the search and the summary."""

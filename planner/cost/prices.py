@@ -1,0 +1,22 @@
+"""The cost model for one cluster and mesh, memoised."""
+
+from collections.abc import Callable
+from functools import cache
+
+from planner.cost.cluster import Cluster
+from planner.cost.collectives import Network
+from planner.cost.compute import op_time_us
+from planner.cost.routes import Router
+from rules.binding import BoundOp
+from rules.mesh import Mesh
+from rules.strategy import Layout
+
+
+class Prices:
+    def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
+        self.cluster, self.mesh = cluster, mesh
+        self.router = Router(Network(cluster, mesh))
+        self.route, self.local_bytes = self.router.route, self.router.local_bytes
+        self.op_time_us: Callable[[BoundOp, Layout], float] = cache(
+            lambda op, layout: op_time_us(op, layout, cluster, mesh)
+        )

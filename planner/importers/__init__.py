@@ -1,0 +1,38 @@
+"""Readers that turn a model into a graph document. Each imports its framework only when it is used."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from planner.model.documents import Document, read_json
+from rules.errors import PlannerError
+
+
+def load(model: Any, *, train: bool = False) -> Document:
+    """A graph or plan document, from one, a path, or a `torch.export.ExportedProgram`.
+
+    With `train`, the graph of a causal language model's config ends in the model's own loss.
+    """
+    if isinstance(model, str | os.PathLike):
+        path = Path(model)
+        if path.suffix.lower() == ".onnx":
+            from planner.importers.onnx import read_onnx
+
+            return read_onnx(path)
+        if path.suffix.lower() == ".pt2":
+            from planner.importers.pt2 import read_pt2
+
+            return read_pt2(path)
+        model = read_json(path)
+    elif type(model).__name__ == "ExportedProgram":
+        from planner.importers.pt2 import read_program
+
+        return read_program(model)
+    if not isinstance(model, dict):
+        message = f"a model is a JSON object, a file or an ExportedProgram, not a {type(model).__name__}."
+        raise PlannerError("bad_schema", message, "model")
+    if "model_type" in model and "ops" not in model:
+        from planner.importers.huggingface import read_config
+
+        return read_config(model, train=train)
+    return model

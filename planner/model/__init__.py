@@ -1,0 +1,1 @@
+"""Documents, and the graph that is built from them."""

@@ -1,0 +1,47 @@
+"""Users' own ops, declared in the signature notation."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from planner.model.schema import CustomOpSpec, GraphSpec
+from rules import notation
+from rules.binding import OPS
+from rules.errors import PlannerError
+from rules.registry import OpType, Rule, require
+from rules.signature import Signature
+from rules.tensor_type import TensorType, parse_dtype, parse_shape
+
+
+def rule_of(spec: CustomOpSpec, dims: Mapping[str, int]) -> Rule:
+    read, written, _ = notation.parse(spec.signature)
+    sizes = {name: parse_shape([size], dims)[0] for name, size in spec.sizes.items()}
+    dtypes = [parse_dtype(dtype) for dtype in spec.dtypes]
+    require(len(dtypes) in (0, len(written)), "`dtypes` needs one entry for each output.", "bad_signature")
+    in_range = all(group and set(group) <= set(range(len(read))) for group in spec.linear)
+    require(
+        in_range, f"`linear` lists groups of input positions, from 0 to {len(read) - 1}.", "bad_signature"
+    )
+
+    def rule(*inputs: TensorType) -> Signature:
+        linear = tuple(map(tuple, spec.linear))
+        signature = notation.bind(spec.signature, *inputs, sizes=sizes, dtypes=dtypes, linear=linear)
+        if spec.reduction:
+            return replace(signature, reduction=spec.reduction)
+        # Nobody said how pieces of a vanishing factor combine, and to guess a sum could be silently wrong.
+        everywhere = set.intersection(*(set(sum(output, ())) for output in signature.outputs))
+        return replace(signature, whole=signature.whole | (set(range(len(signature.sizes))) - everywhere))
+
+    return rule
+
+
+def op_types(graph: GraphSpec) -> Mapping[str, OpType]:
+    """The registered ops and the graph's own."""
+    table = dict(OPS)
+    for name, given in graph.custom_ops.items():
+        try:
+            require(name not in OPS, "an op of this name exists already. Choose another.", "duplicate_op")
+            spec = CustomOpSpec.model_construct(signature=given) if isinstance(given, str) else given
+            table[name] = OpType(name, rule_of(spec, graph.dims), None)
+        except PlannerError as error:
+            raise error.at(f"custom op {name!r}", name) from None
+    return table

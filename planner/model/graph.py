@@ -1,0 +1,99 @@
+"""The validated graph: typed tensors, and bound ops in execution order."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from planner.model.schema import GraphSpec, OpSpec
+from rules.binding import BoundOp
+from rules.mesh import Mesh
+from rules.placement import Pin
+from rules.registry import OpType
+from rules.signature import Signature
+from rules.tensor_type import TensorType
+
+
+class Notice(NamedTuple):
+    code: str
+    message: str
+    where: str
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    name: str
+    type: TensorType
+    role: str | None = None
+    """Of a tensor that no op writes."""
+    pin: Pin | None = None
+    value: Any = None
+    producer: "Node | None" = field(default=None, repr=False)
+    from_input: bool = False
+    from_parameter: bool = False
+    origin: str | None = None
+    """The op or tensor for which the planner added this one."""
+    gradient_of: "Tensor | None" = field(default=None, repr=False)
+
+    @property
+    def is_weight(self) -> bool:
+        """A parameter, something computed from parameters alone, or the gradient of either."""
+        return self.from_parameter and not self.from_input
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    name: str
+    type: str
+    op: BoundOp = field(repr=False)
+    inputs: list[Tensor] = field(repr=False)
+    outputs: list[Tensor] = field(repr=False)
+    attrs: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """As written; `op.attrs` has them resolved."""
+    module: str | None = None
+    phase: str = "forward"
+    origin: str | None = None
+    forward: "Node | None" = field(default=None, repr=False)
+    """The op whose strategy a gradient or recompute op takes."""
+
+    @property
+    def signature(self) -> Signature:
+        return self.op.signature
+
+    def reads(self) -> Iterator[tuple[int, Tensor]]:
+        """The inputs whose values it needs, with their positions."""
+        unread = self.op.signature.shape_only
+        return (
+            (entry for entry in enumerate(self.inputs) if entry[0] not in unread)
+            if unread
+            else enumerate(self.inputs)
+        )
+
+
+@dataclass(eq=False)
+class Graph:
+    spec: GraphSpec
+    mesh: Mesh
+    op_types: Mapping[str, OpType]
+    tensors: dict[str, Tensor]
+    nodes: list[Node]
+    outputs: list[Tensor]
+    expanded: list[OpSpec] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+
+    @cached_property
+    def readers(self) -> dict[Tensor, list[tuple[Node, int]]]:
+        """For each tensor, the ops that need its values, and at which input."""
+        readers: dict[Tensor, list[tuple[Node, int]]] = {tensor: [] for tensor in self.tensors.values()}
+        for node in self.nodes:
+            for position, tensor in node.reads():
+                readers[tensor].append((node, position))
+        return readers
+
+    @cached_property
+    def sources(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors.values() if tensor.producer is None]
+
+    @cached_property
+    def parameters(self) -> list[Tensor]:
+        return [tensor for tensor in self.sources if tensor.role == "parameter"]

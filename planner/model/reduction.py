@@ -1,0 +1,30 @@
+"""A plan, read as a model, is the graph and the pins that it was made from."""
+
+from typing import Any
+
+from planner.model.documents import Document
+from planner.model.schema import GraphSpec, PlanSpec, validate
+
+
+def graph_spec(document: Document) -> GraphSpec:
+    """Check a graph, or reduce a plan to its graph and the user's pins."""
+    if not is_plan(document):
+        return validate(GraphSpec, document, "the graph")
+    plan = validate(PlanSpec, document, "the plan")
+    tensors = []
+    for tensor in plan.tensors:
+        own = tensor.model_dump(include={"shape", "dtype", "role", "value", "aliases"}) if tensor.role else {}
+        for part in (tensor.declared, tensor.pin):
+            own |= part.model_dump(exclude_none=True) if part else {}
+        if own and not tensor.origin:
+            tensors.append({"name": tensor.name, **own})
+    fields = {"name", "type", "inputs", "outputs", "attrs", "module"}
+    ops = [
+        op.model_dump(include=fields) for op in (*(op for op in plan.ops if not op.origin), *plan.expanded)
+    ]
+    rest = plan.model_dump(include=set(GraphSpec.model_fields) - {"tensors", "ops"})
+    return validate(GraphSpec, {**rest, "tensors": tensors, "ops": ops}, "the plan")
+
+
+def is_plan(document: Any) -> bool:
+    return isinstance(document, dict) and "reshards" in document

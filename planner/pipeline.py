@@ -1,0 +1,48 @@
+"""From a document and options to a plan document: what the CLI, the service and Python all call."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from planner.cost.cluster import cluster_of
+from planner.cost.prices import Prices
+from planner.model.build import build
+from planner.model.documents import Document
+from planner.model.graph import Graph
+from planner.model.options import Options, apply_pins, completed
+from planner.model.reduction import graph_spec
+from planner.model.schema import GraphSpec
+from planner.plan.writing import to_document
+from planner.propagation.propagate import propagate
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning allocates many objects and frees few, so the cycle collector would only rescan them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def prepare(spec: GraphSpec, options: Options) -> tuple[Graph, Prices]:
+    """The pinned forward graph, and its cost model."""
+    cluster = cluster_of(options.cluster or spec.cluster)
+    graph = build(completed(spec, options), strict=options.strict)
+    apply_pins(graph, options.pin)
+    return graph, Prices(cluster, graph.mesh)
+
+
+def recorded(command: str, options: Options) -> dict[str, Any]:
+    """The options that a plan keeps. The mesh, sizes, pins and cluster have fields of their own."""
+    return {"command": command, **options.model_dump(exclude={"mesh", "pin", "dim", "cluster"})}
+
+
+@collector_paused()
+def propagate_document(document: Any, options: Options) -> Document:
+    graph, prices = prepare(graph_spec(document), options)
+    return to_document(propagate(graph, prices, options), recorded("propagate", options))

@@ -1,0 +1,1 @@
+"""A placed graph: its reshards, time and memory, and its document."""

@@ -1,0 +1,140 @@
+"""Memory on the fullest device, by liveness.
+
+Time runs in ticks: `2i` for the reshards before op `i`, and `2i + 1` for the op.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.model.graph import Node, Tensor
+from planner.plan.plan import Plan
+from rules.placement import Placement
+from rules.tensor_type import ITEMSIZE
+
+_STATE_BYTES = {"adamw": 8, "sgd": 0}
+"""For each element: Adam's two float32 moments."""
+_MASTER_BYTES = 4
+
+
+class Memory(NamedTuple):
+    parameters: int
+    gradients: int
+    optimizer: int
+    activations: int
+    """Saved for the backward pass; without one, the most that are alive at once."""
+    peak: int
+    timeline: NDArray[np.float64]
+    """Bytes in use at each tick."""
+
+
+@dataclass(eq=False, slots=True)
+class _Buffer:
+    tensor: Tensor
+    size: int
+    first: int
+    last: int
+
+
+def optimizer_bytes(optimizer: str, dtype: str, parameter_bytes: int) -> int:
+    """Its state, and a float32 master copy of a narrower parameter."""
+    if optimizer not in _STATE_BYTES:
+        return 0
+    return (
+        parameter_bytes // ITEMSIZE[dtype] * (_STATE_BYTES[optimizer] + _MASTER_BYTES * (ITEMSIZE[dtype] < 4))
+    )
+
+
+def shares_memory(node: Node) -> bool:
+    """Whether the op's outputs take no memory beyond its first input's."""
+    if node.phase == "update" or (node.phase == "backward" and node.forward is None):
+        return True  # updates and accumulations are made in place
+    source = node.inputs[0].producer if node.inputs else None
+    # A broadcast has no memory for its repeats, so merging them into another dim copies.
+    return node.signature.view and not (node.type == "reshape" and source and source.type == "expand")
+
+
+def measure(plan: Plan) -> Memory:
+    graph, size = plan.graph, plan.prices.local_bytes
+    end = 2 * len(graph.nodes)
+    buffers = _lifetimes(plan, end)
+    optimizer = sum(
+        optimizer_bytes(
+            node.type, node.inputs[0].type.dtype, size(node.inputs[0].type, plan.held[node.inputs[0]])
+        )
+        for node in graph.nodes
+        if node.phase == "update"
+    )
+
+    def in_use(buffers: list[_Buffer]) -> NDArray[np.float64]:
+        sizes = np.array([buffer.size for buffer in buffers], float)
+        starts = np.bincount(np.array([buffer.first for buffer in buffers], int), sizes, end + 2)
+        stops = np.bincount(np.array([buffer.last + 1 for buffer in buffers], int), sizes, end + 2)
+        return np.cumsum(starts - stops, dtype=np.float64)[:-1]
+
+    timeline = in_use(buffers) + optimizer
+    activations = in_use([b for b in buffers if not b.tensor.is_weight and b.tensor.role != "constant"])
+    turn = 2 * sum([node.phase == "forward" for node in graph.nodes])
+    return Memory(
+        parameters=sum(size(tensor.type, plan.held[tensor]) for tensor in graph.parameters),
+        gradients=sum(size(tensor.type, plan.held[tensor]) for tensor in _parameter_gradients(plan)),
+        optimizer=optimizer,
+        activations=int(activations[turn] if turn < end else activations.max()),
+        peak=int(timeline.max()),
+        timeline=timeline,
+    )
+
+
+def _parameter_gradients(plan: Plan) -> list[Tensor]:
+    found = (plan.graph.tensors.get(f"{tensor.name}@GRAD") for tensor in plan.graph.parameters)
+    return [tensor for tensor in found if tensor and tensor.origin]
+
+
+def _lifetimes(plan: Plan, end: int) -> list[_Buffer]:
+    graph, size = plan.graph, plan.prices.local_bytes
+    buffers: list[_Buffer] = []
+    current: dict[tuple[Tensor, Placement], _Buffer] = {}
+
+    def allocate(tensor: Tensor, placement: Placement, first: int, last: int) -> _Buffer:
+        buffers.append(_Buffer(tensor, size(tensor.type, placement), first, last))
+        return buffers[-1]
+
+    def use(tensor: Tensor, placement: Placement, tick: int) -> _Buffer:
+        buffer = current[tensor, placement]
+        buffer.first, buffer.last = min(buffer.first, tick), max(buffer.last, tick)
+        return buffer
+
+    for tensor in graph.sources:  # the caller holds these all along, except the gradients that it feeds in
+        current[tensor, plan.held[tensor]] = allocate(
+            tensor, plan.held[tensor], *((end, end - 1) if tensor.origin else (0, end))
+        )
+        if tensor.origin:
+            buffers[-1].last = min(
+                [2 * graph.nodes.index(node) + 1 for node, _ in graph.readers[tensor]], default=end
+            )
+    waiting = plan.reshards[::-1]
+    for position, node in enumerate([*graph.nodes, None]):
+        tick = 2 * position
+        while waiting and waiting[-1].position == position:
+            reshard = waiting.pop()
+            buffer = use(reshard.tensor, reshard.source, tick)
+            for step in reshard.steps:
+                if (
+                    step.collective != "all_reduce"
+                    or buffer.tensor is not reshard.tensor
+                    or buffer.last > tick
+                ):
+                    buffer = allocate(reshard.tensor, step.to, tick, tick)
+            current[reshard.tensor, reshard.target] = buffer
+        if node is None:
+            break
+        layout = plan.layouts[node]
+        read = [use(tensor, layout.inputs[slot], tick + 1) for slot, tensor in node.reads()]
+        shared = read[0] if read and shares_memory(node) else None
+        for tensor, placement in zip(node.outputs, layout.outputs, strict=True):
+            current[tensor, placement] = shared or allocate(tensor, placement, tick + 1, tick + 1)
+    for tensor in (*graph.outputs, *_parameter_gradients(plan)):
+        use(tensor, plan.held[tensor], end)
+    return buffers

@@ -1,0 +1,134 @@
+"""A plan document, read back as it stands: nothing is derived again, so a wrong plan stays wrong."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from planner.cost.cluster import cluster_of
+from planner.cost.prices import Prices
+from planner.cost.routes import Step
+from planner.model.build import Builder, pin_of
+from planner.model.graph import Graph, Node, Notice, Tensor
+from planner.model.reduction import is_plan
+from planner.model.schema import PlacementSpec, PlanSpec, ReshardSpec, validate
+from planner.plan.plan import Causes, Plan, Reshard
+from rules.errors import PlannerError
+from rules.placement import Placement, parse_pin
+from rules.strategy import Layout, Strategy, merge
+
+
+def plan_spec(document: Any) -> PlanSpec:
+    if not is_plan(document):
+        message = "this is not a plan. Make one with `planner propagate MODEL -o plan.json`."
+        raise PlannerError("not_a_plan", message, "plan")
+    return validate(PlanSpec, document, "the plan")
+
+
+def read_plan(document: Any) -> Plan:
+    """`graph.spec` of the result is the `PlanSpec`, with the summary, the options and the reasons."""
+    return _Reader(plan_spec(document)).read()
+
+
+def _damaged(message: str, where: str) -> PlannerError:
+    return PlannerError("bad_plan", f"{message} The plan was edited or cut; make it again.", where)
+
+
+class _Reader:
+    def __init__(self, spec: PlanSpec) -> None:
+        self.spec = spec
+        self.graph = self._graph()
+        self.nodes = {node.name: node for node in self.graph.nodes}
+        self.positions = {node: position for position, node in enumerate(self.graph.nodes)}
+        self._placements: dict[tuple[str, int], Placement] = {}
+
+    def _graph(self) -> Graph:
+        spec, builder = self.spec, Builder(self.spec)
+        builder.add_sources()
+        tensors = builder.graph.tensors
+        for op in spec.ops:
+            for name in op.inputs:
+                if name not in tensors:
+                    raise _damaged(f"op {op.name!r} reads {name!r} before anything writes it.", op.name)
+            builder.add(op, origin=op.origin)
+            builder.graph.nodes[-1].phase = op.phase
+        for name in (tensors.keys() ^ builder.listed.keys()) | (set(spec.outputs or ()) - tensors.keys()):
+            raise _damaged(f"tensor {name!r} is not listed.", name)
+        graph = builder.finish(spec.outputs or [])
+        graph.expanded, graph.warnings = (
+            spec.expanded,
+            [Notice(w.code, w.message, w.where) for w in spec.warnings],
+        )
+        return graph
+
+    def read(self) -> Plan:
+        spec, graph = self.spec, self.graph
+        held: dict[Tensor, Placement] = {}
+        causes: Causes = {}
+        for listed in spec.tensors:
+            tensor = graph.tensors[listed.name]
+            if not tensor.pin or tensor.pin.open:  # the builder took the placement for a pin
+                raise _damaged(f"tensor {tensor.name!r} has no placement.", tensor.name)
+            held[tensor], tensor.origin = tensor.pin.placement, listed.origin
+            tensor.pin = listed.pin and pin_of(listed.pin, tensor.type.rank, graph.mesh)
+            if source := graph.tensors.get(listed.origin or ""):
+                if tensor.name.startswith(f"{source.name}@GRAD"):
+                    tensor.gradient_of = source
+                    tensor.from_input, tensor.from_parameter = source.from_input, source.from_parameter
+            known = (
+                cause for cause in listed.causes if cause.op in self.nodes and cause.tensor in graph.tensors
+            )
+            causes[tensor] = {c.mesh_dim: (self.nodes[c.op], graph.tensors[c.tensor or ""]) for c in known}
+        layouts = {}
+        for node, op in zip(graph.nodes, spec.ops, strict=True):
+            if node.phase == "recompute" or (node.phase == "backward" and node.name == f"{node.origin}@GRAD"):
+                node.forward = self.nodes.get(node.origin or "")
+            layouts[node] = self._layout(node, op.input_placements, op.output_placements)
+        reshards = sorted(
+            (self._reshard(each, held) for each in spec.reshards), key=lambda each: each.position
+        )
+        return Plan(graph, Prices(cluster_of(spec.cluster), graph.mesh), layouts, held, reshards, causes)
+
+    def _placement(self, spec: PlacementSpec, tensor: Tensor) -> Placement:
+        key = (f"{spec.dims_mapping}{spec.partial}{spec.partial_type}", tensor.type.rank)
+        if key not in self._placements:
+            try:
+                pin = parse_pin(spec.dims_mapping, spec.partial, spec.partial_type, key[1], self.graph.mesh)
+            except PlannerError as error:
+                raise error.at(f"tensor {tensor.name!r}", tensor.name) from None
+            self._placements[key] = pin.placement
+        return self._placements[key]
+
+    def _layout(self, node: Node, read: Sequence[PlacementSpec], written: Sequence[PlacementSpec]) -> Layout:
+        if (len(read), len(written)) != (len(node.inputs), len(node.outputs)):
+            raise _damaged(f"op {node.name!r} needs one placement for each input and output.", node.name)
+        inputs = tuple(map(self._placement, read, node.inputs))
+        outputs = tuple(map(self._placement, written, node.outputs))
+        operands = node.signature.outputs + node.signature.inputs
+        splits = merge(node.signature, zip(operands, outputs + inputs, strict=True), self.graph.mesh)
+        return Layout(inputs, outputs, Strategy(splits))
+
+    def _reshard(self, spec: ReshardSpec, held: dict[Tensor, Placement]) -> Reshard:
+        tensor = self.graph.tensors.get(spec.tensor)
+        axes = {axis for step in spec.steps for axis in step.mesh_dims}
+        if (
+            not tensor
+            or not self.nodes.keys() >= set(spec.consumers)
+            or not axes <= set(range(len(self.graph.mesh.shape)))
+        ):
+            raise _damaged(
+                f"a reshard of {spec.tensor!r} names an unknown tensor, op or mesh dim.", spec.tensor
+            )
+        target, consumers = self._placement(spec.to, tensor), [self.nodes[name] for name in spec.consumers]
+        steps = tuple(
+            Step(
+                step.collective,
+                tuple(step.mesh_dims),
+                self._placement(step.to, tensor),
+                step.bytes,
+                step.time_us,
+            )
+            for step in spec.steps
+        )
+        position = self.positions[tensor.producer] + 1 if tensor.producer else 0
+        if consumers and target != held[tensor]:
+            position = min(self.positions[node] for node in consumers)
+        return Reshard(tensor, self._placement(spec.source, tensor), target, steps, position, consumers)

@@ -1,0 +1,148 @@
+"""A plan as a document."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from planner.cost.moves import LOCAL
+from planner.cost.routes import Step
+from planner.model.documents import Document
+from planner.model.graph import Node, Tensor
+from planner.model.ordering import name_of
+from planner.model.schema import VERSION
+from planner.plan.memory import measure
+from planner.plan.plan import Plan, Reshard
+from planner.plan.reasons import reason, warnings
+from rules.placement import Placement
+from rules.sizes import size_to_json
+from rules.tensor_type import TensorType
+
+
+def summary(plan: Plan) -> Document:
+    steps = [step for reshard in plan.reshards for step in reshard.steps]
+    memory = measure(plan)._asdict()
+    del memory["timeline"]
+    return {
+        "collectives": dict(
+            sorted(Counter(s.collective for s in steps if s.collective not in LOCAL).items())
+        ),
+        "comm_bytes": sum(step.bytes for step in steps),
+        "comm_time_us": round(plan.comm_time_us, 6),
+        "compute_time_us": round(plan.compute_time_us, 6),
+        "step_time_us": round(plan.step_time_us, 6),
+        "memory": memory,
+    }
+
+
+def to_document(plan: Plan, options: Mapping[str, Any]) -> Document:
+    """Equal placements share their lists, which makes a large plan quick to build and small to hold."""
+    graph, mesh, writer = plan.graph, plan.graph.mesh, _Writer(plan)
+    names = {"dim_names": list(mesh.dim_names), "process_ids": list(mesh.process_ids)}
+    optional = {
+        "custom_ops": graph.spec.model_dump(include={"custom_ops"})["custom_ops"],
+        "expanded": [op.model_dump() | {"name": name_of(op)} for op in graph.expanded],
+    }
+    return {
+        "version": VERSION,
+        "mesh": {"shape": list(mesh.shape), **{key: value for key, value in names.items() if value}},
+        "cluster": plan.prices.cluster.model_dump(mode="json"),
+        "options": dict(options),
+        "dims": graph.spec.dims,
+        "summary": summary(plan),
+        "warnings": [notice._asdict() for notice in warnings(plan)],
+        **{key: value for key, value in optional.items() if value},
+        "tensors": [writer.tensor(tensor) for tensor in graph.tensors.values()],
+        "ops": [writer.op(node) for node in graph.nodes],
+        "outputs": [tensor.name for tensor in graph.outputs],
+        "reshards": [writer.reshard(reshard) for reshard in plan.reshards],
+    }
+
+
+class _Writer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.listed = {tensor.name: tensor for tensor in plan.graph.spec.tensors}
+        self.placement: Callable[[Placement], Document] = cache(Placement.to_json)
+        self.placed: Callable[[TensorType, Placement], Document] = cache(self._placed)
+        self.step: Callable[[Step], Document] = cache(self._step)
+
+    def _placed(self, tensor: TensorType, held: Placement) -> Document:
+        mesh = self.plan.graph.mesh
+        return {
+            "shape": list(map(size_to_json, tensor.shape)),
+            "dtype": tensor.dtype,
+            "local_shape": list(map(size_to_json, held.local_shape(tensor.shape, mesh))),
+            **self.placement(held),
+            "placements": held.per_mesh_dim(mesh),
+        }
+
+    def tensor(self, tensor: Tensor) -> Document:
+        held = self.plan.held[tensor]
+        entry = {"name": tensor.name, **self.placed(tensor.type, held)}
+        if tensor.role:
+            entry["role"] = tensor.role
+        if tensor.value is not None:
+            entry["value"] = tensor.value
+        if tensor.pin:
+            entry["pin"] = tensor.pin.to_json()
+        if listed := self.listed.get(tensor.name):
+            if tensor.producer:
+                declared = {key: entry[key] for key in ("shape", "dtype") if getattr(listed, key) is not None}
+            else:
+                declared = {}
+            if any([isinstance(size, str) for size in listed.shape or ()]):
+                declared["shape"] = listed.shape
+            entry |= {
+                key: value for key, value in (("declared", declared), ("aliases", listed.aliases)) if value
+            }
+        if causes := self.plan.causes.get(tensor):
+            entry["causes"] = [
+                {"mesh_dim": axis, "op": causes[axis][0].name, "tensor": causes[axis][1].name}
+                for axis in held.axes
+                if axis in causes
+            ]
+        if tensor.origin:
+            entry["origin"] = tensor.origin
+        return entry
+
+    def op(self, node: Node) -> Document:
+        plan, layout = self.plan, self.plan.layouts[node]
+        read = list(layout.inputs)
+        for slot in () if node.op.gradient and node.forward else node.signature.shape_only:
+            read[slot] = plan.held[node.inputs[slot]]  # any copy has the shape
+        entry = {
+            "name": node.name,
+            "type": node.type,
+            "inputs": [tensor.name for tensor in node.inputs],
+            "outputs": [tensor.name for tensor in node.outputs],
+            "attrs": dict(node.attrs),
+            "phase": node.phase,
+            "input_placements": list(map(self.placement, read)),
+            "output_placements": list(map(self.placement, layout.outputs)),
+            "time_us": round(plan.prices.op_time_us(node.op, layout), 6),
+        }
+        if node.module is not None:
+            entry["module"] = node.module
+        if node.origin:
+            entry["origin"] = node.origin
+        return entry
+
+    def _step(self, step: Step) -> Document:
+        return {
+            "collective": step.collective,
+            "mesh_dims": list(step.axes),
+            "to": self.placement(step.to),
+            "bytes": step.bytes,
+            "time_us": round(step.time_us, 9),
+        }
+
+    def reshard(self, reshard: Reshard) -> Document:
+        return {
+            "tensor": reshard.tensor.name,
+            "from": self.placement(reshard.source),
+            "to": self.placement(reshard.target),
+            "consumers": [node.name for node in reshard.consumers],
+            "reason": reason(self.plan, reshard),
+            "steps": list(map(self.step, reshard.steps)),
+        }

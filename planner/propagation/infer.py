@@ -1,0 +1,108 @@
+"""The forward and the reverse rule of a single op."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from planner.cost.cluster import cluster_of
+from planner.cost.prices import Prices
+from planner.model.build import mesh_of, pin_of
+from planner.model.documents import Document
+from planner.model.schema import IntOrName, MeshSpec, PinSpec, PlacementSpec, validate
+from rules.binding import bind_op, refine
+from rules.errors import PlannerError
+from rules.mesh import Mesh
+from rules.placement import Placement
+from rules.registry import require
+from rules.signature import Signature
+from rules.strategy import Layout, Strategy, can_pass, lay_out, merges, passing
+from rules.tensor_type import TensorType, parse_dtype, parse_shape
+
+
+class OperandSpec(PinSpec):
+    model_config = ConfigDict(extra="ignore")
+    shape: list[IntOrName] | None = None
+    dtype: str = "float32"
+
+
+class InferRequest(BaseModel):
+    op: str
+    direction: Literal["forward", "reverse"] = "forward"
+    mesh: MeshSpec | list[int]
+    attrs: dict[str, Any] | None = None
+    inputs: list[OperandSpec]
+    outputs: list[OperandSpec] = []
+
+
+class InferAnswer(BaseModel):
+    inputs: list[PlacementSpec]
+    outputs: list[PlacementSpec]
+
+
+def infer(document: Any) -> Document:
+    request = validate(InferRequest, document, "the request")
+    try:
+        layout = _answer(request)
+    except PlannerError as error:
+        raise error.at(f"op {request.op!r}", request.op) from None
+    return {"inputs": [p.to_json() for p in layout.inputs], "outputs": [p.to_json() for p in layout.outputs]}
+
+
+def _type_of(operand: OperandSpec) -> TensorType:
+    require(operand.shape is not None, "each input needs a shape.", "bad_shape")
+    return TensorType(parse_shape(operand.shape or (), {}), parse_dtype(operand.dtype))
+
+
+def _answer(request: InferRequest) -> Layout:
+    mesh, forward = mesh_of(request.mesh), request.direction == "forward"
+    signature = bind_op(request.op, list(map(_type_of, request.inputs)), request.attrs or {}).signature
+    count = len(signature.outputs)
+    complete = len(request.outputs) == count or (forward and not request.outputs)
+    require(complete, f"it writes {count} outputs, not {len(request.outputs)}.", "bad_arity")
+    for position, (inferred, declared) in enumerate(
+        zip(signature.output_types, request.outputs, strict=False)
+    ):
+        if declared.shape is not None:
+            refine(inferred, _type_of(declared), f"output {position}")
+    types, operands = (
+        (signature.input_types, request.inputs) if forward else (signature.output_types, request.outputs)
+    )
+    pins = [pin_of(operand, tensor.rank, mesh) for operand, tensor in zip(operands, types, strict=True)]
+    given = [
+        pin.placement if pin else Placement.replicated(t.rank) for pin, t in zip(pins, types, strict=True)
+    ]
+    unread = signature.shape_only if forward else ()
+    prices = Prices(cluster_of(None), mesh)
+
+    def moved(layout: Layout) -> int:
+        ends = (given, layout.inputs) if forward else (layout.outputs, given)
+        return sum(route.bytes for i, route in enumerate(map(prices.route, types, *ends)) if i not in unread)
+
+    best = min(_keepers(signature, given, forward, mesh), key=moved)
+    inputs = list(best.inputs)
+    for slot in unread:  # its values are not read, so what is pending on it stays so
+        inputs[slot] = inputs[slot].pending(
+            [a for a in given[slot].partial if a not in inputs[slot].axes], given[slot].kind
+        )
+    return best._replace(inputs=tuple(inputs))
+
+
+def _keepers(signature: Signature, given: list[Placement], forward: bool, mesh: Mesh) -> list[Layout]:
+    """The layouts that keep as much of the given placements as can hold together."""
+    operands = list(zip(signature.inputs if forward else signature.outputs, given, strict=True))
+    # In reverse, a sum that is wanted pending on the outputs could be pending on any input.
+    ways = passing(signature, given if forward else [given[0]] * len(signature.inputs))
+    layouts = []
+    for way in ways:
+        busy = tuple(axis for axis, _ in way.passes)
+        for splits in merges(signature, operands, mesh, busy):
+            used = {*busy, *sum(splits, ())}
+            passable = (other for other in ways if can_pass(signature, other._replace(splits=splits)))
+            keeps_all = not any(
+                set(other.passes) > set(way.passes)
+                and used.isdisjoint(a for a, _ in set(other.passes) - set(way.passes))
+                for other in passable
+            )
+            if keeps_all and can_pass(signature, strategy := Strategy(splits, way.passes, way.kind)):
+                layouts.append(lay_out(signature, strategy))
+    return layouts
