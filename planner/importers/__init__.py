@@ -31,8 +31,13 @@ def load(model: Any, *, train: bool = False) -> Document:
     if not isinstance(model, dict):
         message = f"a model is a JSON object, a file or an ExportedProgram, not a {type(model).__name__}."
         raise PlannerError("bad_schema", message, "model")
-    if "model_type" in model and "ops" not in model:
+    if is_config(model):
         from planner.importers.huggingface import read_config
 
         return read_config(model, train=train)
     return model
+
+
+def is_config(document: Any) -> bool:
+    """Whether it is a Hugging Face config."""
+    return isinstance(document, dict) and "model_type" in document and "ops" not in document
