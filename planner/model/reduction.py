@@ -26,5 +26,11 @@ def graph_spec(document: Document) -> GraphSpec:
     return validate(GraphSpec, {**rest, "tensors": tensors, "ops": ops}, "the plan")
 
 
+def graph_document(document: Document) -> Document:
+    """`graph_spec` as a document, which is what `convert` gives."""
+    graph = graph_spec(document)
+    return {"version": graph.version, **graph.model_dump(exclude_defaults=True)}
+
+
 def is_plan(document: Any) -> bool:
     return isinstance(document, dict) and "reshards" in document

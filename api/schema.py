@@ -1,0 +1,96 @@
+"""What OpenAPI says of the routes.
+
+The routes pass bodies to the workers unparsed, so FastAPI cannot read the models from their signatures.
+"""
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+from pydantic.json_schema import models_json_schema
+
+from api import examples, jobs
+from planner.model.options import Options, SearchOptions
+from planner.model.schema import GraphSpec, Notice, PlanSpec, Strict
+from planner.propagation.infer import InferRequest
+
+_REFERENCE = "#/components/schemas/{model}"
+
+
+class PlanQuery(Options):
+    """A query holds only text, so these take the flags' notation."""
+
+    mesh: str | None = Field(None, description="Such as `dp=2,tp=4`. It replaces the graph's mesh.")
+    pin: list[str] = Field([], description="Such as `x=dp,_`. A space means `+`. The later pin wins.")
+    dim: list[str] = Field([], description="Such as `batch=8`.")
+    cluster: str | None = Field(None, description="A preset's name. A cluster object goes in the body.")
+
+
+class SearchQuery(PlanQuery, SearchOptions):
+    recompute: Literal["none", "full", "auto"] = SearchOptions.model_fields["recompute"].default
+
+
+class UploadQuery(Strict):
+    filename: str = Field(
+        "graph.json", max_length=4096, description="Ends in `.onnx` or `.pt2`; any other file is a graph."
+    )
+
+
+class ErrorAnswer(BaseModel):
+    error: Notice
+
+
+class Verdict(BaseModel):
+    ok: bool
+    failures: list[Any]
+    unchecked: list[Any]
+    notes: list[str] = []
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    meanings = {
+        401: "The API key is missing or wrong.",
+        408: "The body arrived too slowly.",
+        413: "Past a size limit.",
+        422: "Bad input, or no plan fits (`no_fit`).",
+        503: "The queue is full, or the worker was killed. Has `Retry-After`.",
+        504: "Past the time limit.",
+    }
+    return {
+        status: {"model": ErrorAnswer, "description": meanings[status]} for status in statuses or meanings
+    }
+
+
+def takes(body: type[BaseModel] | None, query: type[BaseModel] = Strict) -> dict[str, Any]:
+    """A route's `openapi_extra`. Without a model, the body is a file."""
+    content = (
+        {"application/json": {"schema": {"$ref": _REFERENCE.format(model=body.__name__)}}}
+        if body
+        else {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+    )
+    parameters = [
+        {"name": name, "in": "query", "description": schema.pop("description", ""), "schema": schema}
+        for name, schema in query.model_json_schema()["properties"].items()
+    ]
+    return {"parameters": parameters, "requestBody": {"required": True, "content": content}}
+
+
+def with_bodies(document: dict[str, Any]) -> dict[str, Any]:
+    """Add the models that `takes` refers to, each with a working example."""
+    plan = json.loads(jobs.propagate(json.dumps(examples.GRAPH).encode(), Options()))
+    bodies: dict[type[BaseModel], Any] = {
+        GraphSpec: examples.GRAPH,
+        PlanSpec: plan,
+        InferRequest: examples.ONE_OP,
+    }
+    _, models = models_json_schema([(model, "validation") for model in bodies], ref_template=_REFERENCE)
+    document["components"]["schemas"] |= models["$defs"]
+    by_reference = {_REFERENCE.format(model=model.__name__): example for model, example in bodies.items()}
+    for path in document["paths"].values():
+        if content := path.get("post", {}).get("requestBody", {}).get("content", {}).get("application/json"):
+            content["example"] = by_reference[content["schema"]["$ref"]]
+    return document

@@ -1,0 +1,49 @@
+"""A worker process: it reads pickled jobs from the service, and answers each with bytes or an error."""
+
+import gc
+import json
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+
+from api import examples, jobs
+from planner import PlannerError
+from planner.model.options import Options
+
+
+def answer(job: Callable[[], str]) -> bytes | PlannerError:
+    try:
+        return job().encode(errors="replace")
+    except PlannerError as error:
+        return PlannerError(error.code, error.message, error.where)  # without the frames that it holds
+    except MemoryError:
+        return PlannerError("too_large", "the request needs more memory than the server has.", jobs.BODY)
+    except Exception:
+        traceback.print_exc()
+        return PlannerError("internal_error", "the planner has a bug here. The server's log has the details.")
+
+
+def main() -> None:
+    # A terminal or a supervisor signals the whole group, and running jobs must still finish.
+    # The service ends its workers itself; if it dies, they see their input close.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints must not pass for an answer
+
+    jobs.propagate(json.dumps(examples.GRAPH).encode(), Options())  # builds the validators before any client
+    gc.freeze()
+    while sys.stdin.buffer.peek(1):
+        job = pickle.load(sys.stdin.buffer)
+        gc.disable()  # cycles are collected once the answer has left
+        pickle.dump(answer(job), answers)
+        answers.flush()
+        del job
+        gc.collect()
+
+
+if __name__ == "__main__":
+    main()
