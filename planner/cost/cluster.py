@@ -1,37 +1,91 @@
-"""The hardware that a plan is priced for."""
+"""The hardware that a plan is priced for. A GB is 1e9 bytes, and a link's speed is for one direction."""
 
 from importlib.resources import files
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from planner.model.documents import parse_json
 from planner.model.schema import Strict, validate
 from rules.errors import PlannerError, suggest
+from rules.mesh import MAX_DEVICES
 
 DEFAULT = "h100"
 RESERVE = 0.1
 """The share of memory left to the framework's workspaces and to fragmentation."""
 _PRESETS = files(__package__) / "presets"
+_ONE_LINE = r"^[^\p{C}]*$"
 
 
-class Cluster(Strict):
-    name: str = "custom"
-    devices_per_node: int = Field(ge=1)
-    memory_gb: float = Field(gt=0)
-    tflops: float = Field(gt=0)
-    memory_gbps: float = Field(gt=0)
-    intra_node_gbps: float = Field(gt=0)
-    inter_node_gbps: float = Field(gt=0)
-    overlap: float = Field(0, ge=0, le=1)
+class _Figures(Strict):
+    """Strict, so that `true` or "400" does not pass for a number."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+
+
+class Kernels(_Figures):
+    """How near ops come to the datasheet. The defaults were measured on an H100."""
+
+    launch_us: float = Field(1.7, ge=0, le=1e4)
+    matrix_efficiency: float = Field(0.75, ge=0.001, le=1)
+    memory_efficiency: float = Field(0.92, ge=0.001, le=1)
+
+
+class Link(_Figures):
+    """How near collectives come to a link's speed.
+
+    The ranges keep collectives in their natural order, on which the choice of routes relies.
+    """
+
+    latency_us: float = Field(10.0, ge=0.01, le=1e5, description="For each doubling of the group.")
+    ramp_us: float = Field(2.5, ge=0, le=1e5, description="The larger, the later full speed is reached.")
+    efficiency: float = Field(0.95, ge=0.001, le=1)
+    all_to_all_gain: float = Field(1.0, ge=0.6, le=1.5)
+
+
+class NodeLink(Link):
+    latency_us: float = Field(3.5, ge=0.01, le=1e5)
+    ramp_us: float = Field(15.0, ge=0, le=1e5)
+    efficiency: float = Field(0.9, ge=0.001, le=1)
+    small_group_loss: float = Field(0.6, ge=0, le=0.95, description="Over n, the share that n devices lose.")
+    switch_gain: float = Field(1.0, ge=1, le=1.5, description="Of an all_reduce that the switch adds up.")
+
+
+class Cluster(_Figures):
+    name: str = Field("custom", min_length=1, max_length=200, pattern=_ONE_LINE)
+    devices_per_node: int = Field(ge=1, le=MAX_DEVICES)
+    memory_gb: float = Field(ge=1e-9, le=1e5)
+    tflops: float = Field(ge=1e-6, le=1e6, description="Dense, in bfloat16.")
+    memory_gb_per_s: float = Field(ge=1e-3, le=1e6)
+    intra_node_gb_per_s: float = Field(ge=1e-3, le=1e5, description="For each device.")
+    inter_node_gb_per_s: float = Field(ge=1e-3, le=1e5, description="For each device, not for the node.")
+    torus_dims: int = Field(0, ge=0, le=6, description="0 where a switch joins a node's devices.")
+    overlap: float = Field(0.0, ge=0, le=1)
+    kernels: Kernels = Field(default_factory=Kernels)
+    intra_node: NodeLink = Field(default_factory=NodeLink)
+    inter_node: Link = Field(default_factory=Link)
+    basis: dict[str, Literal["datasheet", "measured", "assumed", "given"]] = Field({}, max_length=100)
+    """Where each figure comes from. A key such as `inter_node.latency_us` refines `inter_node`."""
+    notes: str = Field("", max_length=2000, pattern=_ONE_LINE)
 
     @property
     def memory_bytes(self) -> int:
-        return int(self.memory_gb * 1e9)
+        return round(self.memory_gb * 1e9)
 
     @property
     def usable_bytes(self) -> int:
         return int(self.memory_bytes * (1 - RESERVE))
+
+    def changed(self, changes: dict[str, Any], basis: str = "given") -> "Cluster":
+        """With these figures in place of its own. A section keeps the figures that are not named."""
+        fields = self.model_dump()
+        for key, value in changes.items():
+            merges = isinstance(value, dict) and isinstance(fields.get(key), dict)
+            fields[key] = fields[key] | value if merges else value
+            if key not in ("name", "notes", "basis") and isinstance(fields["basis"], dict):
+                figures = [f"{key}.{inner}" for inner in value] if merges else [key]
+                fields["basis"] = fields["basis"] | dict.fromkeys(figures, basis)
+        return validate(Cluster, fields, "the cluster")
 
 
 def presets() -> list[str]:
@@ -41,9 +95,16 @@ def presets() -> list[str]:
 def cluster_of(given: str | dict[str, Any] | None) -> Cluster:
     """A preset by name, or a cluster object. Never a file: the service calls this with what clients send."""
     if not isinstance(given, dict):
-        name = (given or DEFAULT).lower()
-        if name not in presets():
-            hint = suggest(name, presets()) or f" They are: {', '.join(presets())}."
-            raise PlannerError("bad_cluster", f"there is no cluster preset {given!r}.{hint}", "cluster")
-        given = parse_json((_PRESETS / f"{name}.json").read_bytes(), name)
-    return validate(Cluster, given, "the cluster")
+        return _preset(DEFAULT if given is None else given)
+    if "preset" not in given:
+        return validate(Cluster, given, "the cluster")
+    base, changes = _preset(given["preset"]), {key: given[key] for key in given if key != "preset"}
+    return base.changed({"name": f"{base.name} (changed)", **changes}) if changes else base
+
+
+def _preset(given: object) -> Cluster:
+    name = str(given).strip().lower()
+    if name not in presets():
+        hint = f"{suggest(name, presets())} The presets are {', '.join(presets())}."
+        raise PlannerError("bad_cluster", f"there is no cluster preset {given!r:.200}.{hint}", "cluster")
+    return validate(Cluster, parse_json((_PRESETS / f"{name}.json").read_bytes(), name), name)

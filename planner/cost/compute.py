@@ -24,4 +24,4 @@ def op_time_us(op: BoundOp, layout: Layout, cluster: Cluster, mesh: Mesh) -> flo
     )
     written = zip(layout.outputs, signature.output_types, strict=True)
     touched = sum(placement.local_bytes(tensor, mesh) for placement, tensor in (*read, *written))
-    return 2.5 + max(flops / (0.72 * cluster.tflops * 1e6), touched / (0.9 * cluster.memory_gbps * 1e3))
+    return 2.5 + max(flops / (0.72 * cluster.tflops * 1e6), touched / (0.9 * cluster.memory_gb_per_s * 1e3))
