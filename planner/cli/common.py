@@ -1,0 +1,56 @@
+"""What the commands share."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A graph, a plan, an .onnx or .pt2 file, a config.json, or - for stdin."
+    ),
+]
+PlanFile = Annotated[str, typer.Argument(metavar="PLAN", help="A plan file, or - for stdin.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the result here.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+
+
+def read_model(source: str, *, train: bool = False) -> dict[str, Any]:
+    """The graph or plan document in a file, or on standard input for `-`."""
+    from planner.importers import load
+    from planner.model.documents import parse_json
+
+    if source != "-":
+        return load(source, train=train)
+    document = parse_json(sys.stdin.buffer.read(), "standard input")
+    return load(
+        document if isinstance(document, dict) else [document], train=train
+    )  # a JSON string is no path
+
+
+def deliver(text: str, output: Path | None) -> None:
+    """Write to the file, whole or not at all, or else to standard output."""
+    from planner.model.documents import write_text
+
+    if output:
+        write_text(output, text)
+    else:
+        sys.stdout.write(text)
+
+
+def plain(text: object) -> str:
+    """Users' text with its control characters spelled out, so that a terminal cannot act on it."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """One that takes all text literally. Piped output is not wrapped at 80 columns."""
+    from rich.console import Console
+
+    piped = not (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(markup=False, emoji=False, highlight=False, stderr=stderr, width=130 if piped else None)

@@ -1,0 +1,142 @@
+"""The commands that make plans and graphs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from planner.cli.common import AsJson, Model, Output, console, deliver, read_model
+from planner.cli.summary import show_summary
+
+app = typer.Typer()
+
+Mesh = Annotated[
+    str | None, typer.Option("--mesh", metavar="dp=2,tp=4", help="The mesh; its last dim joins neighbours.")
+]
+Pin = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--pin",
+        metavar="GLOB=DIMS",
+        help="Pin tensors, as in 'x=dp,_,tp': _ is not split, ? is open, dp+tp is both, and a last ... is _ for the rest.",
+    ),
+]
+Dim = Annotated[
+    list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="The value of a symbolic size.")
+]
+Cluster = Annotated[
+    str | None, typer.Option("--cluster", metavar="NAME|FILE", help="A preset, h100 by default, or a file.")
+]
+Train = Annotated[bool, typer.Option("--train", help="Plan a training step.")]
+Optimizer = Annotated[str, typer.Option("--optimizer", metavar="adamw|sgd|none", help="With --train.")]
+Recompute = Annotated[
+    str,
+    typer.Option(
+        "--recompute", metavar="none|full|auto", help="Recompute repeated blocks in the backward pass."
+    ),
+]
+Strict = Annotated[
+    bool, typer.Option("--strict", help="Refuse an op with no rule, rather than run it replicated.")
+]
+
+
+def _plan(
+    command: Callable[..., Any],
+    option_type: Any,
+    model: str,
+    output: Path | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    from planner.model.documents import dumps
+    from planner.model.options import local_options
+
+    options = local_options(option_type, given)
+    plan = command(read_model(model, train=options.train), options)
+    text = dumps(plan) if output or as_json else ""
+    if output:
+        deliver(text, output)
+    if as_json:
+        deliver(text, None)
+    else:
+        show_summary(plan)
+
+
+@app.command()
+def propagate(
+    model: Model,
+    mesh: Mesh = None,
+    pin: Pin = None,
+    dim: Dim = None,
+    cluster: Cluster = None,
+    train: Train = False,
+    optimizer: Optimizer = "adamw",
+    recompute: Recompute = "none",
+    regather: Annotated[
+        bool, typer.Option("--regather", help="Gather split weights again for the backward pass.")
+    ] = False,
+    strict: Strict = False,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Complete the pins into a plan."""
+    given = dict(locals())
+    from planner.model.options import Options
+    from planner.pipeline import propagate_document
+
+    _plan(propagate_document, Options, **given)
+
+
+@app.command()
+def auto(
+    model: Model,
+    mesh: Mesh = None,
+    devices: Annotated[
+        int | None, typer.Option(metavar="N", help="Choose the mesh too, for this many devices.")
+    ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="72GiB", help="The budget of a device; 90% of its memory by default."),
+    ] = None,
+    time_limit: Annotated[
+        float | None, typer.Option(metavar="S", help="Return the best plan so far after this long.")
+    ] = None,
+    pin: Pin = None,
+    dim: Dim = None,
+    cluster: Cluster = None,
+    train: Train = False,
+    optimizer: Optimizer = "adamw",
+    recompute: Recompute = "auto",
+    strict: Strict = False,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search for the fastest plan that fits."""
+    given = dict(locals())
+    from planner.model.options import SearchOptions
+    from planner.search.auto import auto_document
+
+    _plan(lambda document, options: auto_document(document, options, _progress), SearchOptions, **given)
+
+
+def _progress(meshes: Sequence[Any]) -> Iterable[Any]:
+    from rich.progress import track
+
+    err = console(stderr=True)
+    return track(
+        meshes, "Trying meshes", console=err, transient=True, disable=not err.is_terminal or len(meshes) < 2
+    )
+
+
+@app.command()
+def convert(
+    model: Model,
+    train: Annotated[bool, typer.Option("--train", help="End a causal language model in its loss.")] = False,
+    output: Output = None,
+) -> None:
+    """Write a model as a graph."""
+    from planner.model.documents import dumps
+    from planner.model.reduction import graph_document
+
+    deliver(dumps(graph_document(read_model(model, train=train))), output)

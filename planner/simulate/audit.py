@@ -1,0 +1,117 @@
+"""The checks that need no data: each op's inputs exist as it reads them, and the plan's figures add up."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from planner.cost.moves import LOCAL
+from planner.model.graph import Notice, Tensor
+from planner.model.schema import PlanSpec
+from planner.plan.plan import Plan, Reshard
+from planner.simulate.steps import Change
+from planner.simulate.verdict import Mismatch
+from rules.placement import Placement
+from rules.sizes import size_to_json
+
+Finding = tuple[int, Notice]
+"""With its tick: `2i` for the reshards before op `i`, and `2i + 1` for the op."""
+
+
+def step_failure(
+    plan: Plan, reshard: Reshard, index: int, cause: object, code: str = "wrong_reshard"
+) -> Finding:
+    step, name = reshard.steps[index], reshard.tensor.name
+    over = "+".join(map(plan.graph.mesh.name, step.axes))
+    message = f"The {step.collective} over {over} in the reshard of {name!r} is wrong: {cause}."
+    return 2 * reshard.position, Notice(code, message, name)
+
+
+def audit(plan: Plan) -> Iterator[Finding]:
+    yield from _availability(plan)
+    for reshard in plan.reshards:
+        yield from _route(plan, reshard)
+    yield from ((2 * len(plan.graph.nodes) + 1, notice) for notice in _promises(plan))
+
+
+def _availability(plan: Plan) -> Iterator[Finding]:
+    graph, mesh = plan.graph, plan.graph.mesh
+    exists: defaultdict[Tensor, set[Placement]] = defaultdict(set, {t: {plan.held[t]} for t in graph.sources})
+    before: defaultdict[int, list[Reshard]] = defaultdict(list)
+    for reshard in plan.reshards:
+        before[reshard.position].append(reshard)
+
+    def need(tick: int, tensor: Tensor, placement: Placement, subject: str, where: str) -> Iterator[Finding]:
+        if placement not in exists[tensor]:
+            have = " and ".join(sorted(each.describe(mesh) for each in exists[tensor])) or "not written yet"
+            message = f"{subject} {tensor.name!r} as {placement.describe(mesh)}, but it is {have}, and no reshard makes that."
+            yield tick, Notice("missing_reshard", message, where)
+
+    for position, node in enumerate([*graph.nodes, None]):
+        for reshard in before[position]:
+            yield from need(
+                2 * position, reshard.tensor, reshard.source, "A reshard starts from", reshard.tensor.name
+            )
+            exists[reshard.tensor].add(reshard.target)
+        for tensor in graph.nodes[position - 1].outputs if position else ():
+            yield from need(2 * position, tensor, plan.held[tensor], "The plan holds", tensor.name)
+        if node:
+            for slot, tensor in node.reads():
+                yield from need(
+                    2 * position + 1,
+                    tensor,
+                    plan.layouts[node].inputs[slot],
+                    f"Op {node.name!r} reads",
+                    node.name,
+                )
+            for tensor, placement in zip(node.outputs, plan.layouts[node].outputs, strict=True):
+                exists[tensor].add(placement)
+
+
+def _route(plan: Plan, reshard: Reshard) -> Iterator[Finding]:
+    here, mesh, name = reshard.source, plan.graph.mesh, reshard.tensor.name
+    for index, step in enumerate(reshard.steps):
+        try:
+            if (sent := Change(here, step, mesh).bytes_sent(reshard.tensor.type)) != step.bytes:
+                yield step_failure(
+                    plan, reshard, index, f"it sends {sent:,} bytes, not {step.bytes:,}", "wrong_bytes"
+                )
+        except Mismatch as error:
+            yield step_failure(plan, reshard, index, error)
+        here = step.to
+    if here != reshard.target:
+        message = f"The steps of the reshard of {name!r} end at {here.describe(mesh)}, not at {reshard.target.describe(mesh)}."
+        yield 2 * reshard.position, Notice("wrong_reshard", message, name)
+
+
+def _promises(plan: Plan) -> Iterator[Notice]:
+    graph, spec, mesh = plan.graph, plan.graph.spec, plan.graph.mesh
+    assert isinstance(spec, PlanSpec)
+    outputs = set(graph.outputs)
+    for listed in spec.tensors:
+        tensor = graph.tensors[listed.name]
+        held, pin, owner = plan.held[tensor], tensor.pin, tensor.gradient_of
+        faults = {}
+        if pin:
+            dims = tuple(() if dim in pin.open else axes for dim, axes in enumerate(held.dims))
+            faults[f"its pin is {pin.placement.describe(mesh)}"] = held._replace(dims=dims) != pin.placement
+        else:
+            faults["an output has no reduction pending"] = tensor in outputs and bool(held.partial)
+        if owner and owner.role == "parameter" and tensor.name == f"{owner.name}@GRAD":
+            faults[f"its parameter is {plan.held[owner].describe(mesh)}"] = held != plan.held[owner]
+        local = list(map(size_to_json, held.local_shape(tensor.type.shape, mesh)))
+        faults[f"its local_shape says {listed.local_shape}"] = listed.local_shape != local
+        faults[f"its placements say {listed.placements}"] = listed.placements != held.per_mesh_dim(mesh)
+        for fault in (fault for fault, found in faults.items() if found):
+            yield Notice(
+                "wrong_placement",
+                f"Tensor {tensor.name!r} is held {held.describe(mesh)}, but {fault}.",
+                tensor.name,
+            )
+    steps = [step for reshard in plan.reshards for step in reshard.steps]
+    counts = dict(Counter(step.collective for step in steps if step.collective not in LOCAL))
+    for field, total in (("collectives", counts), ("comm_bytes", sum(step.bytes for step in steps))):
+        if (claimed := getattr(spec.summary, field)) != total:
+            yield Notice(
+                "wrong_summary",
+                f"The summary's {field} is {claimed}, but the steps add up to {total}.",
+                "summary",
+            )

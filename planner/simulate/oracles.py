@@ -1,0 +1,48 @@
+"""Checks of the unsharded run itself, against what does not come from the plan's ops."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from planner.model.graph import Graph, Notice, Tensor
+from planner.simulate.devices import difference, magnitude
+from planner.simulate.reference import execute
+from rules.arrays import Array, xp
+from rules.tensor_type import ITEMSIZE
+
+
+def check_gradients(graph: Graph, values: Mapping[Tensor, Array]) -> Iterator[Notice]:
+    """Hold the plan's backward pass against automatic differentiation of its forward pass as a whole."""
+    seeds = [tensor for tensor in graph.sources if tensor.gradient_of]
+    parameters = [tensor for tensor in graph.parameters if tensor.type.is_float]
+
+    def objective(varied: tuple[Array, ...]) -> Any:
+        traced = {t: values[t] for t in graph.sources} | {t: varied[i] for i, t in enumerate(parameters)}
+        execute(graph, [node for node in graph.nodes if node.phase == "forward"], traced)
+        return sum(xp.sum(traced[seed.gradient_of] * values[seed]) for seed in seeds if seed.gradient_of)
+
+    with np.errstate(all="ignore"):
+        expected = xp.grad(objective)(tuple(values[tensor] for tensor in parameters))
+    scale = max(map(magnitude, expected), default=0.0)
+    for tensor, right in zip(parameters, expected, strict=True):
+        gradient = graph.tensors.get(f"{tensor.name}@GRAD")
+        if fault := difference(values[gradient] if gradient else np.zeros_like(right), right, scale):
+            yield Notice("wrong_gradient", f"The gradient of {tensor.name!r} {fault}.", tensor.name)
+
+
+def check_outputs(
+    graph: Graph, values: Mapping[Tensor, Array], expected: Mapping[str, Array]
+) -> Iterator[Notice]:
+    """Hold the outputs against the model file's, within the rounding of its narrowest float."""
+    width = min((ITEMSIZE[t.type.dtype] for t in graph.tensors.values() if t.type.is_float), default=4)
+    tolerance = 1e-3 if width >= 4 else 5e-2
+    for tensor in graph.outputs:
+        if tensor.name not in expected:
+            yield Notice("wrong_model", f"The model file has no output {tensor.name!r}.", tensor.name)
+            continue
+        right = np.asarray(expected[tensor.name]).astype(values[tensor].dtype)
+        if fault := difference(values[tensor], right, 100 * magnitude(right), tolerance):
+            yield Notice(
+                "wrong_output", f"Against the model file, output {tensor.name!r} {fault}.", tensor.name
+            )

@@ -1,0 +1,120 @@
+"""One step of a reshard, executed: the data moves only as that collective moves it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from planner.cost.moves import common
+from planner.cost.routes import Step
+from planner.simulate.devices import Device, Devices, combine, magnitude
+from planner.simulate.verdict import Mismatch
+from rules.arrays import Array, take
+from rules.mesh import Axes, Mesh
+from rules.placement import Placement, piece
+from rules.sizes import counted
+from rules.tensor_type import ITEMSIZE, TensorType
+
+_EFFECTS = {
+    "all_gather": {"joined"},
+    "all_reduce": {"reduced"},
+    "reduce_scatter": {"reduced", "cut"},
+    "all_to_all": {"joined", "cut"},
+    "slice": {"cut"},
+    "to_partial": {"opened"},
+}
+_IDENTITY = {"sum": 0, "prod": 1}
+"""Under the other reductions, copies combine to themselves."""
+
+
+class Change:
+    """What a step claims to do along its mesh dims. It raises if its collective cannot do that."""
+
+    def __init__(self, source: Placement, step: Step, mesh: Mesh) -> None:
+        trivial = [axis for axis, size in enumerate(mesh.shape) if size == 1]
+        self.mesh, self.collective = mesh, step.collective
+        self.axes = tuple(axis for axis in dict.fromkeys(step.axes) if axis not in trivial)
+        self.source, self.target = old, new = source.without(trivial), step.to.without(trivial)
+        kept = list(map(common, old.dims, new.dims))
+        self.joined = [own[len(same) :] for own, same in zip(old.dims, kept, strict=True)]
+        self.cut = [own[len(same) :] for own, same in zip(new.dims, kept, strict=True)]
+        effects = {
+            "joined": set(sum(self.joined, ())),
+            "cut": set(sum(self.cut, ())),
+            "reduced": set(old.partial) - set(new.partial),
+            "opened": set(new.partial) - set(old.partial),
+        }
+        if self.collective == "permute":
+            possible = old.partial == new.partial and set(self.axes).isdisjoint(old.partial)
+        else:
+            expected = {name: set(self.axes if name in _EFFECTS[self.collective] else ()) for name in effects}
+            possible = effects == expected and not any(
+                a and b for a, b in zip(self.joined, self.cut, strict=True)
+            )
+        if not possible or (old.kind != new.kind and set(old.partial) & set(new.partial)):
+            raise Mismatch(f"it cannot turn {source.describe(mesh)} into {step.to.describe(mesh)}")
+
+    def bytes_sent(self, tensor: TensorType) -> int:
+        """By the busiest device. The first holds the largest piece, and collectives pad the others to it."""
+        shape, first, peers = (
+            list(map(counted, tensor.shape)),
+            [0] * len(self.mesh.shape),
+            self.mesh.size(self.axes),
+        )
+        before, after = (placement.block(shape, self.mesh, first) for placement in (self.source, self.target))
+        message = ITEMSIZE[tensor.dtype] * math.prod(
+            min(a.stop, b.stop) for a, b in zip(before, after, strict=True)
+        )
+        special = {
+            "slice": 0,
+            "to_partial": 0,
+            "permute": message,
+            "all_reduce": 2 * message * (peers - 1) // peers,
+        }
+        return special.get(self.collective, message * (peers - 1))
+
+    def exchange(self, group: Sequence[Device], pieces: Sequence[Array], shape: Sequence[int]) -> list[Array]:
+        """What each device of one group holds afterwards."""
+        if self.collective == "permute":
+            holder = {
+                str(self.source.block(shape, self.mesh, d)): x for d, x in zip(group, pieces, strict=True)
+            }
+            wanted = [str(self.target.block(shape, self.mesh, device)) for device in group]
+            if not holder.keys() >= set(wanted):
+                raise Mismatch("a device needs a block that no one device of its group holds")
+            return [holder[block] for block in wanted]
+        if self.collective == "to_partial":
+            rest = _IDENTITY.get(self.target.kind)
+            return [x if rest is None or i == 0 else np.full_like(x, rest) for i, x in enumerate(pieces)]
+        if "reduced" in _EFFECTS[self.collective]:
+            pieces = [np.asarray(combine(pieces, self.source.kind))] * len(group)
+        if "joined" in _EFFECTS[self.collective]:
+            pieces = [self._join(dict(zip(group, pieces, strict=True)), sum(self.joined, ()))] * len(group)
+        return [self._own_part(x, device) for device, x in zip(group, pieces, strict=True)]
+
+    def _join(self, pieces: dict[Device, Array], axes: Axes) -> Array:
+        if not axes:
+            return next(iter(pieces.values()))
+        rows: list[dict[Device, Array]] = [{} for _ in range(self.mesh.shape[axes[0]])]
+        for device, x in pieces.items():
+            rows[device[axes[0]]][device] = x
+        dim = next(dim for dim, own in enumerate(self.joined) if axes[0] in own)
+        return np.concatenate([self._join(row, axes[1:]) for row in rows], axis=dim)
+
+    def _own_part(self, x: Array, device: Device) -> Array:
+        for dim, axes in enumerate(self.cut):
+            x = take(x, piece(x.shape[dim], axes, self.mesh, device), dim)
+        return x
+
+
+def check_step(change: Change, whole: Array, name: str, devices: Devices, rng: np.random.Generator) -> None:
+    held_by, scale = devices.deal(whole, change.source, rng), magnitude(whole)
+    others = tuple(axis for axis in change.target.partial if axis not in change.axes)
+    for leader in devices.leaders((change.source, change.target), change.axes + others):
+        after: dict[Device, Array] = {}
+        for first in devices.group(leader, others):
+            group = devices.group(first, change.axes)
+            after.update(
+                zip(group, change.exchange(group, list(map(held_by, group)), whole.shape), strict=True)
+            )
+        devices.check(after, whole, change.target, scale, name)

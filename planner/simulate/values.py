@@ -1,0 +1,59 @@
+"""Test values: distinct, of mixed sign, and within range where they are indices."""
+
+import math
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from planner.model.graph import Graph, Tensor
+from rules.arrays import Array, storage
+from rules.sizes import counted
+
+
+def generator(name: str) -> np.random.Generator:
+    return np.random.default_rng(key_of(name))
+
+
+def key_of(name: str) -> int:
+    return zlib.crc32(name.encode(errors="replace"))
+
+
+def draw(shape: Sequence[int], dtype: str, bound: int, rng: np.random.Generator) -> Array:
+    if dtype == "bool":
+        return np.asarray(rng.random(shape) < 0.7)
+    if "int" in dtype:
+        return np.asarray(rng.integers(0, max(bound, 1), shape)).astype(dtype)
+    return np.asarray(rng.standard_normal(shape)).astype(storage(dtype))
+
+
+class Sources:
+    """The value of each tensor that no op writes: its own if it has one, else a seeded draw."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.bounds: dict[Tensor, int] = {}
+        for node in reversed(graph.nodes):
+            own = {
+                slot: counted(size) for slot, size in node.signature.bounds.items() if slot < len(node.inputs)
+            }
+            passed = [self.bounds[tensor] for tensor in node.outputs if tensor in self.bounds]
+            for slot, tensor in node.reads():
+                limits = [own[slot]] if slot in own else passed
+                if limits and "int" in tensor.type.dtype:
+                    self.bounds[tensor] = min(*limits, self.bounds.get(tensor, limits[0]))
+
+    def __call__(self, tensor: Tensor) -> Array:
+        shape, dtype = tuple(map(counted, tensor.type.shape)), tensor.type.dtype
+        if tensor.value is not None:
+            value = np.asarray(tensor.value)
+            value = (value.astype(float) if value.dtype.kind == "U" else value).astype(storage(dtype))
+            return np.broadcast_to(value, shape) if value.ndim == 0 else value.reshape(shape)
+        rng = generator(tensor.name)
+        if "int" in dtype and tensor not in self.bounds:
+            return draw(shape, "bool", 0, rng).astype(dtype)  # integers that index nothing are mostly masks
+        values = draw(shape, dtype, self.bounds.get(tensor, 0), rng)
+        if tensor.role == "parameter" and tensor.type.is_float and len(shape) > 1:
+            values /= math.sqrt(
+                max(values.size / max(shape[0], 1), 1)
+            )  # keeps a deep model's values in range
+        return values

@@ -1,0 +1,38 @@
+"""Runs a plan on the backend that is asked for."""
+
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from planner.importers.original import Original
+from planner.model.documents import Document
+from planner.pipeline import collector_paused
+from planner.plan.reading import plan_spec
+from planner.simulate import verify
+from rules.errors import PlannerError
+
+BACKENDS = ("numpy", "torch", "jax")
+
+
+def verify_document(
+    document: Any, *, backend: str = "numpy", model: str | os.PathLike[str] | None = None
+) -> Document:
+    if backend not in BACKENDS:
+        raise PlannerError(
+            "bad_option", f"the backend is one of {', '.join(BACKENDS)}, not {backend!r}.", "backend"
+        )
+    with collector_paused():
+        plan_spec(document)
+    path = None if model is None else Path(model)
+    if backend == "numpy":
+        return verify.verify(document, _original(path) if path else None).to_json()
+    verdict: Document = import_module(f"planner.backends.{backend}").verify(document, path).to_json()
+    return verdict
+
+
+def _original(path: Path) -> Original:
+    if (kind := path.suffix.lower()) not in (".onnx", ".pt2"):
+        raise PlannerError("bad_option", f"--model takes an .onnx or .pt2 file, not {path.name!r}.", "model")
+    original: Original = import_module(f"planner.importers{kind}").original(path)
+    return original
