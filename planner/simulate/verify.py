@@ -27,7 +27,7 @@ _STAND_INS = ((7, 5, 11), (7,), (8,), (4,))
 def verify(document: Document, original: Original | None = None) -> Verdict:
     plan, verdict = read_plan(document), Verdict()
     findings = list(audit(plan))
-    plan = _with_known_sizes(document, plan, verdict)
+    plan = with_known_sizes(document, plan, verdict)
     graph = plan.graph
     size = sum(elements(tensor.type.shape) for tensor in graph.tensors.values())
     flops = sum(counted(node.signature.flops) for node in graph.nodes)
@@ -99,7 +99,7 @@ def _weights(graph: Graph, original: Original) -> Mapping[str, Array]:
     return {tensor.name: original.weights[tensor.name] for tensor in needed}
 
 
-def _with_known_sizes(document: Document, plan: Plan, verdict: Verdict) -> Plan:
+def with_known_sizes(document: Document, plan: Plan, verdict: Verdict) -> Plan:
     """A plan for unknown sizes must hold for any, so it is run with some."""
     sizes = {
         size

@@ -53,7 +53,7 @@ class Window:
         return (self.size - 1) * self.stride + self.span - self.before - self.after
 
 
-def _windows(
+def windows_of(
     sizes: Sequence[Size],
     kernel: Sequence[Size],
     strides: Ints,
@@ -140,7 +140,7 @@ def _conv(
 ) -> Array:
     channel = channel_dim(data_format, x.ndim)
     x = xp.moveaxis(x, channel, 1)
-    windows = _windows(x.shape[2:], weight.shape[2:], strides, paddings, dilations, padding_algorithm)
+    windows = windows_of(x.shape[2:], weight.shape[2:], strides, paddings, dilations, padding_algorithm)
     return xp.moveaxis(_correlate(x, weight, windows), 1, channel)
 
 
@@ -156,7 +156,7 @@ def conv(
     groups: int = 1,
     data_format: DataFormat = "NCHW",
 ) -> Signature:
-    windows = _windows(
+    windows = windows_of(
         _spatial(input, data_format), filter.shape[2:], strides, paddings, dilations, padding_algorithm
     )
     steps = [window.steps for window in windows]
@@ -190,7 +190,7 @@ def _conv_transpose(
     """Spread the input out by the strides, then correlate it with the mirrored filter."""
     channel = channel_dim(data_format, x.ndim)
     x = xp.moveaxis(x, channel, 1)
-    windows = _windows(x.shape[2:], weight.shape[2:], strides, paddings, dilations, padding_algorithm)
+    windows = windows_of(x.shape[2:], weight.shape[2:], strides, paddings, dilations, padding_algorithm)
     plain = []
     for dim, (w, size) in enumerate(
         zip(windows, _spread_shape(windows, output_padding, output_size), strict=True), 2
@@ -221,7 +221,7 @@ def conv_transpose(
     data_format: DataFormat = "NCHW",
 ) -> Signature:
     spatial = _spatial(x, data_format)
-    windows = _windows(spatial, filter.shape[2:], strides, paddings, dilations, padding_algorithm)
+    windows = windows_of(spatial, filter.shape[2:], strides, paddings, dilations, padding_algorithm)
     shape = _spread_shape(windows, output_padding, output_size)
     signature = _convolution(x, filter, ["(g c)", "o"], shape, groups, data_format)
     return replace(signature, flops=2 * x.shape[0] * product(spatial) * product(filter.shape))
@@ -250,7 +250,7 @@ def _pool(
 ) -> Array:
     if adaptive:
         return _adaptive_pool(x, kernel_size, pooling_type)
-    given = _windows(x.shape[2:], kernel_size, strides, paddings, dilations, padding_algorithm)
+    given = windows_of(x.shape[2:], kernel_size, strides, paddings, dilations, padding_algorithm)
     windows = [window.rounded_up() for window in given] if ceil_mode else given
     if pooling_type == "max":
         taps = (seen for _, seen in _taps(x * 1.0, windows, -np.inf))
@@ -279,7 +279,7 @@ def pool(
 ) -> Signature:
     """Channels come first. With `adaptive`, `kernel_size` is the size of the result."""
     require(all(size > 0 for size in kernel_size), "kernel_size must be positive.")
-    windows = _windows(x.shape[2:], kernel_size, strides, paddings, dilations, padding_algorithm)
+    windows = windows_of(x.shape[2:], kernel_size, strides, paddings, dilations, padding_algorithm)
     shape = kernel_size if adaptive else [(w.rounded_up() if ceil_mode else w).steps for w in windows]
     sizes = {f"s{dim}": size for dim, size in enumerate(shape)}
     notation = spell([["n c", *"_" * len(shape)]], [["n c", *(name + "!" for name in sizes)]])
