@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from planner.importers.original import Original
+from planner.importers.original import read_original
 from planner.model.documents import Document
 from planner.pipeline import collector_paused
 from planner.plan.reading import plan_spec
@@ -26,13 +26,6 @@ def verify_document(
         plan_spec(document)
     path = None if model is None else Path(model)
     if backend == "numpy":
-        return verify.verify(document, _original(path) if path else None).to_json()
+        return verify.verify(document, read_original(path) if path else None).to_json()
     verdict: Document = import_module(f"planner.backends.{backend}").verify(document, path).to_json()
     return verdict
-
-
-def _original(path: Path) -> Original:
-    if (kind := path.suffix.lower()) not in (".onnx", ".pt2"):
-        raise PlannerError("bad_option", f"--model takes an .onnx or .pt2 file, not {path.name!r}.", "model")
-    original: Original = import_module(f"planner.importers{kind}").original(path)
-    return original

@@ -64,7 +64,7 @@ def _run_whole(simulation: Simulation, original: Original | None, verdict: Verdi
     gradients = {t for t in graph.tensors.values() if t.gradient_of and t.gradient_of.role == "parameter"}
     inputs = [tensor for tensor in graph.sources if tensor.role == "input" and not tensor.origin]
     keep = {*graph.outputs, *gradients, *(graph.sources if gradients else inputs)}
-    values = simulation.at_full_size(_weights(graph, original) if original else {}, keep)
+    values = simulation.at_full_size(weights_of(graph, original) if original else {}, keep)
     failures: list[Notice] = []
     if not simulation.exact:
         what = " and ".join(
@@ -86,7 +86,7 @@ def _run_whole(simulation: Simulation, original: Original | None, verdict: Verdi
     return failures
 
 
-def _weights(graph: Graph, original: Original) -> Mapping[str, Array]:
+def weights_of(graph: Graph, original: Original) -> Mapping[str, Array]:
     """The file's values for what the plan has none of."""
     needed = [tensor for tensor in graph.sources if tensor.role != "input" and tensor.value is None]
     for tensor in needed:
