@@ -1,0 +1,113 @@
+"""What the backends share in holding a run against the unsharded one."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from planner.backends.schedule import gradients, static_shape
+from planner.cost.moves import LOCAL
+from planner.model.documents import Document
+from planner.model.graph import Notice, Tensor
+from planner.plan.plan import Plan
+from planner.plan.reading import read_plan
+from planner.simulate.audit import audit
+from planner.simulate.verdict import Verdict
+from planner.simulate.verify import with_known_sizes
+from rules.arrays import Array
+from rules.errors import PlannerError
+from rules.sizes import elements
+
+MOST_DEVICES = 64
+_MOST_ELEMENTS = 10**9
+Collective = tuple[str, int]
+"""Its kind, and the most bytes that a device sends."""
+
+
+def runnable(document: Document, verdict: Verdict) -> tuple[Document, Plan] | None:
+    """The plan with every size known, unless `verdict` now says why it cannot run."""
+    plan = read_plan(document)
+    verdict.failures += [notice for _, notice in sorted(audit(plan), key=lambda finding: finding[0])]
+    if verdict.failures:
+        return None
+    plan = with_known_sizes(document, plan, verdict)
+    graph = plan.graph
+    if (
+        graph.mesh.devices > MOST_DEVICES
+        or sum(elements(t.type.shape) for t in graph.tensors.values()) > _MOST_ELEMENTS
+    ):
+        message = (
+            f"a backend runs up to {MOST_DEVICES} devices and {_MOST_ELEMENTS:,} elements on this machine. "
+            "Plan fewer layers or smaller --dim sizes, or use --backend numpy."
+        )
+        raise PlannerError("too_large", message, "backend")
+    for node in (node for node in graph.nodes if not node.op.op_type.kernel):
+        message = (
+            f"op {node.name!r} ({node.type}) has no kernel, so no backend can run it. Use --backend numpy."
+        )
+        raise PlannerError("no_kernel", message, node.name)
+    shapes = {tensor.name: list(static_shape(tensor)) for tensor in graph.tensors.values()}
+    tensors = [{**listed, "shape": shapes[listed["name"]]} for listed in document["tensors"]]
+    return {**document, "tensors": tensors, "dims": graph.spec.dims}, plan
+
+
+def results_of(plan: Plan) -> list[Tensor]:
+    """The outputs, and the parameters' gradients."""
+    return [*plan.graph.outputs, *gradients(plan).values()]
+
+
+def relative_errors(
+    found: Mapping[str, Array], expected: Mapping[str, Array], noise: float
+) -> dict[str, float]:
+    """For each tensor, its largest difference over its largest entry.
+
+    Some gradients, like that of a key's bias, are zero but for rounding. So no gradient's scale is taken to be
+    below `noise` times the largest gradient's.
+    """
+    wanted = {
+        name: np.asarray(value, complex if np.iscomplexobj(value) else float)
+        for name, value in expected.items()
+    }
+    scales = {name: float(np.abs(x[np.isfinite(x)]).max(initial=0)) for name, x in wanted.items()}
+    floor = noise * max((scale for name, scale in scales.items() if name.endswith("@GRAD")), default=0)
+    errors = {}
+    for name, right in wanted.items():
+        given = np.asarray(found[name], right.dtype)
+        if given.shape != right.shape:
+            errors[name] = np.inf
+            continue
+        differs = (given != right) & ~(np.isnan(given) & np.isnan(right))
+        gap = np.nan_to_num(np.abs(given[differs] - right[differs]), nan=np.inf, posinf=np.inf).max(initial=0)
+        errors[name] = float(gap) / (max(scales[name], floor * name.endswith("@GRAD")) or 1.0)
+    return errors
+
+
+def judge_values(verdict: Verdict, errors: Mapping[str, float], tolerance: float, against: str) -> None:
+    for name, error in errors.items():
+        if error > tolerance:
+            code = "wrong_gradient" if name.endswith("@GRAD") else "wrong_output"
+            message = (
+                f"{name!r} is off by {error:.2g} relative against {against}; the limit is {tolerance:g}."
+            )
+            verdict.failures.append(Notice(code, message, name))
+    count = sum(name.endswith("@GRAD") for name in errors)
+    verdict.notes.append(
+        f"Compared {len(errors) - count} output(s) and {count} gradient(s) with {against}: the largest relative "
+        f"error is {max(errors.values(), default=0):.2g}, and the limit is {tolerance:g}."
+    )
+
+
+def predicted(plan: Plan) -> list[Collective]:
+    steps = (step for reshard in plan.reshards for step in reshard.steps)
+    return [(step.collective, step.bytes) for step in steps if step.collective not in LOCAL]
+
+
+def collective_rows(planned: Iterable[Collective], observed: Iterable[Collective]) -> list[dict[str, Any]]:
+    totals: Counter[tuple[str, str]] = Counter()
+    for side, collectives in (("predicted", planned), ("observed", observed)):
+        for kind, sent in collectives:
+            totals.update({(kind, side): 1, (kind, f"{side}_bytes"): sent})
+    columns = ("predicted", "observed", "predicted_bytes", "observed_bytes")
+    kinds = sorted({kind for kind, _ in totals})
+    return [{"collective": kind, **{column: totals[kind, column] for column in columns}} for kind in kinds]

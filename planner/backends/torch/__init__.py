@@ -1,0 +1,5 @@
+"""Plans on torch.distributed."""
+
+from planner.backends.torch.verification import verify
+
+__all__ = ["verify"]

@@ -1,0 +1,158 @@
+"""One rank's run of a plan: the plan's own ops and reshard steps, in its order, on local tensors."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from planner.backends.schedule import Copy, Instruction, Schedule, static_shape
+from planner.backends.torch.arrays import DeviceShard
+from planner.backends.torch.collectives import Communicator
+from planner.backends.torch.kernels import dtype_of, run_kernel
+from planner.backends.torch.tape import Tape
+from planner.cost.moves import LOCAL
+from planner.model.graph import Node, Tensor
+from planner.plan.plan import Plan, Reshard
+from planner.simulate.reference import random_key
+from rules.arrays import Box
+from rules.errors import PlannerError
+from rules.placement import Placement
+
+_SMALL = 8
+"""A tape is worth keeping while its own tensors are this many times smaller than the op's input."""
+
+
+def check_runnable(plan: Plan) -> None:
+    for tensor in plan.graph.tensors.values():
+        static_shape(tensor)
+        if not hasattr(torch, tensor.type.dtype):
+            message = f"tensor {tensor.name!r} is {tensor.type.dtype}, which torch lacks."
+            raise PlannerError("bad_dtype", message, tensor.name)
+    for node in plan.graph.nodes:
+        if not node.op.op_type.kernel:
+            message = f"op {node.name!r} ({node.type}) has no kernel. Give it one with planner.register_op."
+            raise PlannerError("no_kernel", message, node.name)
+
+
+class Program:
+    """What stays the same from step to step."""
+
+    def __init__(self, plan: Plan, device_mesh: Any) -> None:
+        check_runnable(plan)
+        self.plan, self.schedule = plan, Schedule(plan)
+        self.communicator = Communicator(plan.graph.mesh, device_mesh)
+        self.device = torch.empty(0, device=device_mesh.device_type).device
+        for step in (step for reshard in plan.reshards for step in reshard.steps):
+            if step.collective not in LOCAL:
+                self.communicator.group(step.axes)  # made now, in one order on every rank
+        self.boxes = {
+            node: (self._boxes(node.inputs, layout.inputs), self._boxes(node.outputs, layout.outputs))
+            for node, layout in plan.layouts.items()
+        }
+        last_run = {node.forward or node: node for node in plan.graph.nodes if not node.op.gradient}
+        twins = (
+            (last_run[node.forward], node) for node in plan.graph.nodes if node.op.gradient and node.forward
+        )
+        self.taped = {twin: node for twin, node in twins if self._mirrors(node, twin)}
+        """For each op whose run is recorded, the gradient op that plays it."""
+
+    def _boxes(self, tensors: Iterable[Tensor], placements: Iterable[Placement]) -> list[Box]:
+        mesh, here = self.plan.graph.mesh, self.communicator.here
+        shapes = map(static_shape, tensors)
+        return [Box(shape, at.block(shape, mesh, here)) for shape, at in zip(shapes, placements, strict=True)]
+
+    def _mirrors(self, node: Node, twin: Node) -> bool:
+        """Whether the gradient op works on the same pieces as the forward op did."""
+        gradient, own, forward = node.op.gradient, self.plan.layouts[node], self.plan.layouts[twin]
+        assert gradient
+        return all(own.inputs[i] == forward.inputs[i] for i, _ in node.reads() if i < gradient.kept) and [
+            placement.dims for placement in own.outputs + own.inputs[gradient.kept :]
+        ] == [forward.inputs[i].dims for i in gradient.wanted] + [
+            forward.outputs[i].dims for i in gradient.seeded
+        ]
+
+
+class Run:
+    """The copies that are alive in one step."""
+
+    def __init__(self, program: Program, key: int, training: bool) -> None:
+        self.program, self.key, self.training = program, key, training
+        self.values: dict[Copy, torch.Tensor] = {}
+        self._tapes: dict[Node, Tape] = {}
+
+    def __getitem__(self, tensor: Tensor) -> torch.Tensor:
+        return self.values[tensor, self.program.plan.held[tensor]]
+
+    def __setitem__(self, tensor: Tensor, piece: torch.Tensor) -> None:
+        self.values[tensor, self.program.plan.held[tensor]] = piece
+
+    def execute(self, instructions: Sequence[Instruction]) -> None:
+        schedule = self.program.schedule
+        with torch.no_grad(), torch.autocast(self.program.device.type, enabled=False):
+            for action, frees in instructions:
+                results = self._reshard(action) if isinstance(action, Reshard) else self._op(action)
+                self.values.update(zip(schedule.writes(action), results, strict=True))
+                del results
+                for copy in frees:
+                    del self.values[copy]
+
+    def _reshard(self, reshard: Reshard) -> list[torch.Tensor]:
+        piece, at = self.values[reshard.tensor, reshard.source], reshard.source
+        for step in reshard.steps:
+            piece, at = self.program.communicator.step(piece, static_shape(reshard.tensor), at, step), step.to
+        return [piece]
+
+    def _blank(self, box: Box, dtype: str) -> torch.Tensor:
+        """Stands for an input whose values are not read."""
+        return torch.zeros((), dtype=dtype_of(dtype), device=self.program.device).expand(box.local_shape)
+
+    def _op(self, node: Node) -> list[torch.Tensor]:
+        program, unread = self.program, node.signature.shape_only
+        read, written = program.boxes[node]
+        inputs = [
+            self._blank(read[slot], tensor.type.dtype) if slot in unread else self.values[tensor, placement]
+            for slot, (tensor, placement) in enumerate(
+                zip(node.inputs, program.plan.layouts[node].inputs, strict=True)
+            )
+        ]
+        if node.op.gradient:
+            return self._gradient(node, inputs)
+        kernel = self._kernel(node, read, written)
+        if not (self.training and (later := program.taped.get(node))):
+            return kernel(inputs)
+        tape = _tape(later)
+        outputs = tape.record(kernel, inputs)
+        # The plan's memory has room for the inputs alone, so a cheap op that saved more runs again instead.
+        if node.signature.flops or tape.own_bytes * _SMALL <= max(x.nbytes for x in (*inputs, *outputs)):
+            self._tapes[later] = tape
+        return outputs
+
+    def _gradient(self, node: Node, given: list[torch.Tensor]) -> list[torch.Tensor]:
+        gradient, (read, written) = node.op.gradient, self.program.boxes[node]
+        assert gradient
+        inputs, boxes = given[: gradient.kept] or given[:], read[: gradient.kept] or read[:]
+        for slot, box in zip(gradient.wanted, written, strict=True):
+            if not gradient.kept or slot in node.signature.shape_only:
+                inputs[slot], boxes[slot] = self._blank(box, gradient.forward.input_types[slot].dtype), box
+        seeds, tape = given[gradient.kept :], self._tapes.pop(node, None)
+        if not any(seed.numel() for seed in seeds):
+            return [torch.zeros_like(inputs[slot]) for slot in gradient.wanted]
+        if not (tape and tape.fits(inputs)):
+            tape = _tape(node)
+            tape.record(self._kernel(node, boxes, read[gradient.kept :]), inputs)
+        return tape.play(inputs, seeds)
+
+    def _kernel(self, node: Node, read: Sequence[Box], written: Sequence[Box]) -> Any:
+        signature = node.op.gradient.forward if node.op.gradient else node.signature
+        dtypes = [dtype_of(result.dtype) for result in signature.output_types]
+        shard = DeviceShard(read, written, random_key(node) ^ self.key)
+        return partial(run_kernel, node.op, shard=shard, dtypes=dtypes, device=self.program.device)
+
+
+def _tape(node: Node) -> Tape:
+    gradient = node.op.gradient
+    assert gradient
+    return Tape(
+        gradient.wanted, gradient.seeded, node.signature.shape_only if gradient.kept else gradient.wanted
+    )

@@ -1,0 +1,24 @@
+"""Ranks on this machine, joined by gloo over the loopback interface."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from planner.backends.processes import TIMEOUT_S, run_ranks
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+
+
+def on_gloo(work: Callable[[], Any], count: int, timeout: float = TIMEOUT_S) -> list[Any]:
+    return run_ranks(partial(_joined, work, count), count, timeout=timeout, environment=LOOPBACK)
+
+
+def _joined(work: Callable[[], Any], count: int, rank: int, folder: Path) -> Any:
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(folder / "store"), count), rank=rank, world_size=count
+    )
+    return work()

@@ -1,0 +1,181 @@
+"""Ops on one rank's pieces. Torch's own fused kernels run the heavy ones, and the rules' kernels the rest.
+
+An entry of `FUSED` takes the tensors, the `shard` and the attributes, and returns None for a case that it
+leaves to the rules' kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from planner.backends.torch.arrays import Array, computing_on, to_tensor
+from rules.arrays import Shard
+from rules.binding import BoundOp
+from rules.ops.convolution import windows_of
+
+Fused = Callable[..., Any]
+
+
+def dtype_of(name: str) -> Any:
+    return getattr(torch, name)
+
+
+def _matmul(x: Tensor, y: Tensor, *, transpose_x: bool, transpose_y: bool, **_: Any) -> Tensor:
+    return (x.mT if transpose_x and x.ndim > 1 else x) @ (y.mT if transpose_y and y.ndim > 1 else y)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor, *, transpose_weight: bool, **_: Any) -> Tensor | None:
+    return F.linear(x, weight if transpose_weight else weight.T, bias) if bias.ndim == 1 else None
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    shard: Shard,
+    causal: bool,
+    dropout: float,
+    scale: float | None,
+    **_: Any,
+) -> Tensor | None:
+    if dropout:  # torch's masks would differ between a piece and the whole
+        return None
+    queries, keys = shard.inputs[0], k.shape[1]
+    if mask is not None:
+        mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
+        mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
+    first = queries.block[1].start + keys - queries.shape[1]
+    if causal and (first or mask is not None):  # `is_causal` lines the first query up with the first key
+        seen = torch.ones(q.shape[1], keys, dtype=torch.bool, device=q.device).tril(first)
+        hidden = -torch.inf if mask is not None and mask.is_floating_point() else False
+        mask, causal = seen if mask is None else mask.masked_fill(~seen, hidden), False
+    heads = (x.transpose(1, 2) for x in (q, k, v))
+    grouped = q.shape[2] != k.shape[2]
+    result = F.scaled_dot_product_attention(*heads, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+    return result.transpose(1, 2)
+
+
+def _own_rows(index: Tensor, size: int, part: slice) -> tuple[Tensor, Tensor | None]:
+    """Indices into this rank's part of a dim, and which of them lie outside it."""
+    local = torch.where(index < 0, index + size, index).long() - part.start
+    if part.stop - part.start == size:
+        return local, None
+    foreign = (local < 0) | (local >= part.stop - part.start)
+    return local.masked_fill(foreign, 0), foreign
+
+
+def _embedding(
+    x: Tensor, weight: Tensor, *, shard: Shard, padding_idx: int, frozen_idx: int, **_: Any
+) -> Any:
+    size, part = shard.inputs[1].shape[0], shard.inputs[1].block[0]
+    local, foreign = _own_rows(x, size, part)
+    rows = F.embedding(
+        local, weight, frozen_idx - part.start if part.start <= frozen_idx < part.stop else None
+    )
+    rows = rows if foreign is None else rows.masked_fill(foreign[..., None], 0)
+    return rows if padding_idx < 0 else rows.masked_fill((x == padding_idx)[..., None], 0)
+
+
+def _take_along_axis(x: Tensor, index: Tensor, *, shard: Shard, axis: int) -> Tensor:
+    local, foreign = _own_rows(index, shard.inputs[0].shape[axis], shard.inputs[0].block[axis])
+    taken = x.take_along_dim(local, axis)
+    return taken if foreign is None else taken.masked_fill(foreign, 0)
+
+
+def _layer_norm(x: Tensor, *weights: Tensor, begin_norm_axis: int, epsilon: float, **_: Any) -> Tensor:
+    shape = x.shape[begin_norm_axis:]
+    return F.layer_norm(x, shape, *(weight.reshape(shape) for weight in weights), eps=epsilon)
+
+
+def _conv(x: Tensor, weight: Tensor, *, data_format: str, **attrs: Any) -> Tensor | None:
+    if not data_format.startswith("NC"):
+        return None
+    sizes = (attrs[key] for key in ("strides", "paddings", "dilations", "padding_algorithm"))
+    windows = windows_of(x.shape[2:], weight.shape[2:], *sizes)
+    padding = [w.before for w in windows]
+    if any(w.before != w.after for w in windows):
+        x, padding = F.pad(x, [n for w in windows[::-1] for n in (w.before, w.after)]), [0] * len(windows)
+    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+    convolve = getattr(F, f"conv{len(windows)}d")
+    return convolve(x, weight, None, strides, padding, dilations, x.shape[1] // weight.shape[1])
+
+
+def _pool(x: Tensor, *, kernel_size: Sequence[int], pooling_type: str, **attrs: Any) -> Tensor | None:
+    name = f"{pooling_type}_pool{x.ndim - 2}d"
+    if attrs["adaptive"]:
+        return getattr(F, f"adaptive_{name}")(x, list(kernel_size))
+    sizes = (attrs[key] for key in ("strides", "paddings", "dilations", "padding_algorithm"))
+    windows = windows_of(x.shape[2:], kernel_size, *sizes)
+    if any(w.before != w.after or 2 * w.before > w.kernel or w.dilation > 1 for w in windows):
+        return None
+    counting = {"count_include_pad": not attrs["exclusive"]} if pooling_type == "avg" else {}
+    strides, padding = [w.stride for w in windows], [w.before for w in windows]
+    return getattr(F, name)(x, list(kernel_size), strides, padding, ceil_mode=attrs["ceil_mode"], **counting)
+
+
+def _scale(x: Tensor, *, scale: Any, bias: Any, **_: Any) -> Tensor | None:
+    return None if bias else x * scale
+
+
+def _expand(x: Tensor, *_: Tensor, shard: Shard, **__: Any) -> Tensor:
+    return x.expand(shard.outputs[0].local_shape)
+
+
+_FLOAT_ONLY: dict[str, Fused] = {
+    "conv1d conv2d conv3d depthwise_conv2d": _conv,
+    "flash_attention": _attention,
+    "gelu": lambda x, *, approximate, **_: F.gelu(x, approximate="tanh" if approximate else "none"),
+    "layer_norm": _layer_norm,
+    "linear_v2": _linear,
+    "log_softmax": lambda x, *, axis, **_: x.log_softmax(axis),
+    "matmul": _matmul,
+    "pool1d pool2d pool3d": _pool,
+    "pow": lambda x, *, y, **_: x**y,
+    "relu": lambda x, **_: x.relu(),
+    "rms_norm": lambda x, *scale, epsilon, **_: F.rms_norm(x, x.shape[-1:], *scale, eps=epsilon),
+    "rsqrt": lambda x, **_: x.rsqrt(),
+    "scale": _scale,
+    "silu swish": lambda x, **_: F.silu(x),
+    "softmax": lambda x, *, axis, **_: x.softmax(axis),
+    "swiglu": lambda x, y, **_: F.silu(x) * y,
+}
+_ANY_DTYPE: dict[str, Fused] = {
+    "cast": lambda x, *, dtype, **_: x.to(dtype_of(dtype)),
+    "embedding": _embedding,
+    "expand expand_as": _expand,
+    "take_along_axis": _take_along_axis,
+}
+FUSED = {name: kernel for names, kernel in (_FLOAT_ONLY | _ANY_DTYPE).items() for name in names.split()}
+_NEEDS_FLOATS = {name for names in _FLOAT_ONLY for name in names.split()}
+_FILLS = ("full", "full_like", "fill")
+
+
+def run_kernel(
+    op: BoundOp, inputs: Sequence[Tensor], shard: Shard, dtypes: Sequence[Any], device: Any
+) -> list[Tensor]:
+    """The forward kernel of `op`, whose results have these dtypes."""
+    name = op.op_type.name
+    floats = [dtype for dtype in (*dtypes, *(x.dtype for x in inputs)) if dtype.is_floating_point]
+    with computing_on(device, reduce(torch.promote_types, floats) if floats else torch.float32):
+        if name in _FILLS:  # one number, where the rules' kernel would fill the piece on the host
+            results = [to_tensor(op.attrs["value"]).to(dtypes[0]).expand(shard.outputs[0].local_shape)]
+        elif _suits(name, inputs) and (fused := FUSED[name](*inputs, shard=shard, **op.attrs)) is not None:
+            results = [fused]
+        else:
+            results = list(map(to_tensor, op.op_type.run(list(map(Array, inputs)), op.attrs, shard)))
+    return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+
+
+def _suits(name: str, inputs: Sequence[Tensor]) -> bool:
+    """Torch's kernels refuse some empty pieces, and mixed dtypes. Attention's fourth input is its mask."""
+    if name not in FUSED or not all(x.numel() for x in inputs):
+        return False
+    return name not in _NEEDS_FLOATS or all(
+        x.is_floating_point() and x.dtype == inputs[0].dtype for x in inputs[:3]
+    )

@@ -1,0 +1,122 @@
+"""A model's parameters and constants, matched with a plan's tensors."""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+
+from planner.backends.schedule import static_shape
+from planner.backends.torch.kernels import dtype_of
+from planner.exporters.code import all_names, given_tensors
+from planner.model.graph import Graph, Tensor
+from rules.errors import PlannerError, suggest
+
+
+class State(NamedTuple):
+    """By `state_dict` name. A tied parameter is there under each of its names."""
+
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    transient: dict[str, Any]
+    """The constants that a checkpoint leaves out."""
+
+    @property
+    def tensors(self) -> dict[str, Any]:
+        return self.transient | self.buffers | self.parameters
+
+
+def state_of(model: Any) -> State:
+    if isinstance(model, torch.export.ExportedProgram):
+        saved, others = model.state_dict, dict(model.constants)
+        names = set(model.graph_signature.parameters)
+    elif isinstance(model, torch.nn.Module):
+        saved, others = model.state_dict(keep_vars=True), dict(model.named_buffers(remove_duplicate=False))
+        names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+        for path, module in model.named_modules():
+            others |= {f"{path}.{key}".lstrip("."): value for key, value in vars(module).items()}
+    else:
+        message = f"the model is a torch.nn.Module or an ExportedProgram, not a {type(model).__name__}."
+        raise PlannerError("wrong_model", message, "model")
+    return State(
+        {name: x for name, x in saved.items() if name in names},
+        {name: x for name, x in saved.items() if name not in names and torch.is_tensor(x)},
+        {name: x for name, x in others.items() if name not in saved and torch.is_tensor(x)},
+    )
+
+
+def names_of(graph: Graph) -> dict[Tensor, list[str]]:
+    """For each tensor that the model stores, its own name and then those that are tied to it."""
+    names = all_names(graph)
+    return {
+        tensor: names(tensor) for role in ("parameter", "constant") for tensor in given_tensors(graph, role)
+    }
+
+
+def _mismatch(name: str, cause: str, fix: str = "Give the model that was planned.") -> PlannerError:
+    return PlannerError("wrong_model", f"the plan does not fit the model: {cause}. {fix}", name)
+
+
+def match(graph: Graph, state: State) -> dict[Tensor, Any]:
+    """The model's own value of each stored tensor. Constants whose value the plan has may be absent."""
+    found, known, owners = {}, state.tensors, {}
+    for tensor, (name, *aliases) in names_of(graph).items():
+        own = known.get(name)
+        if tensor.role == "constant" and tensor.value is not None and (own is None or own.is_meta):
+            continue
+        for each in (name, *aliases):
+            if each not in known:
+                raise _mismatch(
+                    each,
+                    f"the model has no {tensor.role} {each!r}",
+                    (suggest(each, known) + " Give the model that was planned.").strip(),
+                )
+        check_type(tensor, known[name], "wrong_model", f"the model's {name!r}")
+        for alias in aliases:
+            if not _same(known[name], known[alias]):
+                raise _mismatch(alias, f"the plan ties {alias!r} to {name!r}, and the model does not")
+        if tensor.role == "parameter" and owners.setdefault(id(own), name) != name:
+            raise _mismatch(name, f"the model ties {name!r} to {owners[id(own)]!r}, and the plan does not")
+        if tensor.role == "constant" and known[name].is_meta:
+            fix = "Build the model with real buffers, as accelerate.init_empty_weights() does."
+            raise _mismatch(name, f"its constant {name!r} is on the meta device and so has no value", fix)
+        found[tensor] = own
+    planned = {name for names in names_of(graph).values() for name in names}
+    for name in (name for name in state.parameters if name not in planned):
+        raise _mismatch(name, f"the plan has no parameter {name!r}")
+    return found
+
+
+def _same(x: Any, y: Any) -> bool:
+    """A program that was saved and loaded has a parameter for each name, over one storage."""
+    return x is y or (x.shape == y.shape and x.data_ptr() == y.data_ptr())
+
+
+def check_type(tensor: Tensor, given: Any, code: str, subject: str) -> None:
+    shape, dtype = static_shape(tensor), dtype_of(tensor.type.dtype)
+    if tuple(given.shape) != shape or given.dtype != dtype:
+        message = (
+            f"{subject} is {given.dtype} {list(given.shape)}, but the plan was made for {dtype} {list(shape)}. "
+            "Give what was planned, or plan again."
+        )
+        raise PlannerError(code, message, tensor.name)
+
+
+def owner_of(root: Any, name: str) -> tuple[Any, str]:
+    """The module that holds the tensor of this dotted name, made if need be, and the name's last part."""
+
+    def child(module: Any, key: str) -> Any:
+        return module._modules.setdefault(key, torch.nn.Module())
+
+    *path, key = name.split(".")
+    return reduce(child, path, root), key
+
+
+def holder(parameters: Mapping[str, Any], buffers: Mapping[str, Any]) -> Any:
+    """A module that only holds these tensors under their names."""
+    root = torch.nn.Module()
+    for table, tensors in (("_parameters", parameters), ("_buffers", buffers)):
+        for name, tensor in tensors.items():
+            owner, key = owner_of(root, name)
+            getattr(owner, table)[key] = tensor
+    return root

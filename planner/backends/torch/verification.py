@@ -1,0 +1,129 @@
+"""`planner verify --backend torch`: a step of the planned module on gloo ranks, against the unsharded one."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import distribute_tensor
+
+from planner.backends import comparison
+from planner.backends.comparison import Collective
+from planner.backends.processes import RankFailure
+from planner.backends.schedule import gradients, seeds
+from planner.backends.torch.gloo import on_gloo
+from planner.backends.torch.kernels import dtype_of
+from planner.backends.torch.module import PlannedModule
+from planner.backends.torch.observer import Observer
+from planner.backends.torch.original import SavedProgram, as_array
+from planner.backends.torch.state import holder, match, names_of
+from planner.model.documents import Document
+from planner.model.graph import Notice
+from planner.plan.plan import Plan
+from planner.plan.reading import read_plan
+from planner.simulate.reference import evaluate
+from planner.simulate.values import Sources
+from planner.simulate.verdict import Verdict
+
+_TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+_SUBSTITUTIONS = {
+    "permute": "A permute is issued as all_to_all_single with one message a rank.",
+    "reduce_scatter": "gloo carries out a reduce_scatter as all_reduces, so on its wire it sends twice the bytes.",
+}
+Report = tuple[dict[str, float], list[Collective]]
+
+
+@dataclass
+class Trial:
+    document: Document
+    sources: dict[str, Any]
+    expected: dict[str, Any]
+    against: str
+    tolerance: float
+
+    def run(self) -> Report:
+        """On each rank: the errors of its outputs and gradients, and the collectives that it made."""
+        plan = read_plan(self.document)
+        graph, given = plan.graph, self.sources
+        mesh = init_device_mesh("cpu", graph.mesh.shape)
+        stored = names_of(graph)
+        parameters = {t: torch.nn.Parameter(given[t.name], t.type.is_float) for t in graph.parameters}
+        model = holder(
+            {name: parameter for tensor, parameter in parameters.items() for name in stored[tensor]},
+            {name: given[t.name] for t, names in stored.items() if t not in parameters for name in names},
+        )
+        module = PlannedModule(model, plan, mesh, seed=0)
+        boundary = module._boundary
+        starts = {
+            output: distribute_tensor(
+                given[seed.name], mesh, boundary.placements(seed, plan.held[seed].pending(()))
+            )
+            for output, seed in seeds(plan).items()
+        }
+        with Observer() as observer:
+            results = module(*(given[tensor.name] for tensor in boundary.inputs))
+            outputs = dict(zip(graph.outputs, results if len(graph.outputs) > 1 else [results], strict=True))
+            if starts:
+                torch.autograd.backward([outputs[output] for output in starts], list(starts.values()))
+        named = dict(module.named_parameters(remove_duplicate=False))
+        outputs |= {gradient: named[tensor.name].grad for tensor, gradient in gradients(plan).items()}
+        found = {tensor.name: as_array(value.full_tensor()) for tensor, value in outputs.items()}
+        found |= {name: np.zeros_like(right) for name, right in self.expected.items() if name not in found}
+        return comparison.relative_errors(found, self.expected, noise=1e-2), observer.collectives
+
+    def judge(self, reports: list[Report], verdict: Verdict) -> None:
+        errors = {name: max(own[name] for own, _ in reports) for name in self.expected}
+        comparison.judge_values(verdict, errors, self.tolerance, self.against)
+        planned = comparison.predicted(read_plan(self.document))
+        # Every rank makes the same calls in the same order, or the run would not have ended.
+        calls = zip(*(collectives for _, collectives in reports), strict=True)
+        observed = [max(call, key=lambda collective: collective[1]) for call in calls]
+        verdict.collectives = comparison.collective_rows(planned, observed)
+        for one, other, fault in (
+            (planned, observed, "was not observed"),
+            (observed, planned, "is not in the plan"),
+        ):
+            for (kind, sent), count in (Counter(one) - Counter(other)).items():
+                message = f"{count} x {kind} of {sent:,} bytes {fault}."
+                verdict.failures.append(Notice("wrong_collectives", message, kind))
+        verdict.notes += [note for kind, note in _SUBSTITUTIONS.items() if kind in dict(observed)]
+
+
+def prepare(document: Document, plan: Plan, model: Path | None, verdict: Verdict) -> Trial:
+    graph, draw = plan.graph, Sources(plan.graph)
+    program = SavedProgram(model) if model else None
+    own = match(graph, program.state) if program else {}
+    sources = {
+        t.name: own[t].detach()
+        if t in own
+        else torch.from_numpy(np.array(draw(t))).to(dtype_of(t.type.dtype))
+        for t in graph.sources
+    }
+    expected = program.step(plan, sources, verdict) if program else None
+    against = "the model file"
+    if expected is None:
+        values = evaluate(document, {name: as_array(x) for name, x in sources.items()})
+        expected, against = (
+            {t.name: values[t.name] for t in comparison.results_of(plan)},
+            "the unsharded graph",
+        )
+    floats = {tensor.type.dtype for tensor in graph.tensors.values() if tensor.type.is_float} - {"float64"}
+    tolerance = max((_TOLERANCES.get(dtype, 0.5) for dtype in floats), default=_TOLERANCES["float32"])
+    return Trial(document, sources, expected, against, tolerance)
+
+
+def verify(document: Document, model: Path | None) -> Verdict:
+    verdict = Verdict()
+    if ready := comparison.runnable(document, verdict):
+        trial, count = prepare(*ready, model, verdict), ready[1].graph.mesh.devices
+        try:
+            reports = on_gloo(trial.run, count)
+        except RankFailure as failure:
+            verdict.failures.append(Notice(*failure.args))
+        else:
+            verdict.notes.append(f"Ran on {count} gloo processes, with torch {torch.__version__}.")
+            trial.judge(reports, verdict)
+    return verdict

@@ -1,0 +1,30 @@
+"""Train or run a model under a plan, on torch.distributed. docs/training-guide.md walks through it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from planner.backends.torch.module import PlannedModule
+from planner.importers import load
+from planner.plan.reading import read_plan
+
+__all__ = ["parallelize"]
+
+
+def parallelize(
+    model: torch.nn.Module | torch.export.ExportedProgram,
+    plan: Mapping[str, Any] | str | os.PathLike[str],
+    device_mesh: DeviceMesh,
+    *,
+    seed: int = 0,
+) -> torch.nn.Module:
+    """A module that runs the plan's ops and collectives, with the model's parameters as DTensors.
+
+    Every rank of the mesh calls this, and gets its piece of the first rank's weights; `model` is not changed.
+    The result takes the plan's inputs, whole or as DTensors, and returns its outputs as DTensors.
+    `seed` keys dropout and must be equal on all ranks.
+    """
+    return PlannedModule(model, read_plan(load(plan)), device_mesh, seed)
