@@ -118,7 +118,7 @@ def _shown_by(timings: Sequence[Timing]) -> list[str]:
         "efficiency": max(sizes) >= LARGE,
         "all_to_all_gain": max(sizes) >= LARGE and exchanges and kinds - exchanges,
         "small_group_loss": max(sizes) >= LARGE and inside and len({devices for _, devices in kinds}) > 1,
-        "switch_gain": max(sizes) >= LARGE and inside and switched and kinds - switched,
+        "switch_gain": max(sizes) >= LARGE and inside and switched and kinds - switched - exchanges,
     }
     return [name for name, is_shown in shown.items() if is_shown] or ["latency_us"]
 

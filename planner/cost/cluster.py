@@ -26,9 +26,9 @@ class _Figures(Strict):
 class Kernels(_Figures):
     """How near ops come to the datasheet. The defaults were measured on an H100."""
 
-    launch_us: float = Field(1.7, ge=0, le=1e4)
-    matrix_efficiency: float = Field(0.75, ge=0.001, le=1)
-    memory_efficiency: float = Field(0.92, ge=0.001, le=1)
+    launch_us: float = Field(default=1.7, ge=0, le=1e4)
+    matrix_efficiency: float = Field(default=0.75, ge=0.001, le=1)
+    memory_efficiency: float = Field(default=0.92, ge=0.001, le=1)
 
 
 class Link(_Figures):
@@ -37,36 +37,42 @@ class Link(_Figures):
     The ranges keep collectives in their natural order, on which the choice of routes relies.
     """
 
-    latency_us: float = Field(10.0, ge=0.01, le=1e5, description="For each doubling of the group.")
-    ramp_us: float = Field(2.5, ge=0, le=1e5, description="The larger, the later full speed is reached.")
-    efficiency: float = Field(0.95, ge=0.001, le=1)
-    all_to_all_gain: float = Field(1.0, ge=0.6, le=1.5)
+    latency_us: float = Field(default=10.0, ge=0.01, le=1e5, description="For each doubling of the group.")
+    ramp_us: float = Field(
+        default=2.5, ge=0, le=1e5, description="The larger, the later full speed is reached."
+    )
+    efficiency: float = Field(default=0.95, ge=0.001, le=1)
+    all_to_all_gain: float = Field(default=1.0, ge=0.6, le=1.5)
 
 
 class NodeLink(Link):
-    latency_us: float = Field(3.5, ge=0.01, le=1e5)
-    ramp_us: float = Field(15.0, ge=0, le=1e5)
-    efficiency: float = Field(0.9, ge=0.001, le=1)
-    small_group_loss: float = Field(0.6, ge=0, le=0.95, description="Over n, the share that n devices lose.")
-    switch_gain: float = Field(1.0, ge=1, le=1.5, description="Of an all_reduce that the switch adds up.")
+    latency_us: float = Field(default=3.5, ge=0.01, le=1e5)
+    ramp_us: float = Field(default=15.0, ge=0, le=1e5)
+    efficiency: float = Field(default=0.9, ge=0.001, le=1)
+    small_group_loss: float = Field(
+        default=0.6, ge=0, le=0.95, description="Over n, the share that n devices lose."
+    )
+    switch_gain: float = Field(
+        default=1.0, ge=1, le=1.5, description="Of an all_reduce that the switch adds up."
+    )
 
 
 class Cluster(_Figures):
-    name: str = Field("custom", min_length=1, max_length=200, pattern=_ONE_LINE)
+    name: str = Field(default="custom", min_length=1, max_length=200, pattern=_ONE_LINE)
     devices_per_node: int = Field(ge=1, le=MAX_DEVICES)
     memory_gb: float = Field(ge=1e-9, le=1e5)
     tflops: float = Field(ge=1e-6, le=1e6, description="Dense, in bfloat16.")
     memory_gb_per_s: float = Field(ge=1e-3, le=1e6)
     intra_node_gb_per_s: float = Field(ge=1e-3, le=1e5, description="For each device.")
     inter_node_gb_per_s: float = Field(ge=1e-3, le=1e5, description="For each device, not for the node.")
-    torus_dims: int = Field(0, ge=0, le=6, description="0 where a switch joins a node's devices.")
-    overlap: float = Field(0.0, ge=0, le=1)
+    torus_dims: int = Field(default=0, ge=0, le=6, description="0 where a switch joins a node's devices.")
+    overlap: float = Field(default=0.0, ge=0, le=1)
     kernels: Kernels = Field(default_factory=Kernels)
     intra_node: NodeLink = Field(default_factory=NodeLink)
     inter_node: Link = Field(default_factory=Link)
-    basis: dict[str, Literal["datasheet", "measured", "assumed", "given"]] = Field({}, max_length=100)
+    basis: dict[str, Literal["datasheet", "measured", "assumed", "given"]] = Field(default={}, max_length=100)
     """Where each figure comes from. A key such as `inter_node.latency_us` refines `inter_node`."""
-    notes: str = Field("", max_length=2000, pattern=_ONE_LINE)
+    notes: str = Field(default="", max_length=2000, pattern=_ONE_LINE)
 
     @property
     def memory_bytes(self) -> int:

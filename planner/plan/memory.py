@@ -9,14 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from planner.cost.compute import is_view
+from planner.cost.compute import optimizer_bytes as optimizer_bytes
 from planner.model.graph import Node, Tensor
 from planner.plan.plan import Plan
 from rules.placement import Placement
-from rules.tensor_type import ITEMSIZE
-
-_STATE_BYTES = {"adamw": 8, "sgd": 0}
-"""For each element: Adam's two float32 moments."""
-_MASTER_BYTES = 4
 
 
 class Memory(NamedTuple):
@@ -38,22 +35,16 @@ class _Buffer:
     last: int
 
 
-def optimizer_bytes(optimizer: str, dtype: str, parameter_bytes: int) -> int:
-    """Its state, and a float32 master copy of a narrower parameter."""
-    if optimizer not in _STATE_BYTES:
-        return 0
-    return (
-        parameter_bytes // ITEMSIZE[dtype] * (_STATE_BYTES[optimizer] + _MASTER_BYTES * (ITEMSIZE[dtype] < 4))
-    )
-
-
 def shares_memory(node: Node) -> bool:
-    """Whether the op's outputs take no memory beyond its first input's."""
+    """Whether the op's outputs take no memory beyond that of the first tensor that it reads."""
     if node.phase == "update" or (node.phase == "backward" and node.forward is None):
         return True  # updates and accumulations are made in place
+    gradient = node.op.gradient
+    if gradient and not gradient.forward.view and any(tensor.is_weight for tensor in node.outputs):
+        return False  # a sum hands one gradient to all its terms, but each weight keeps its own
     source = node.inputs[0].producer if node.inputs else None
     # A broadcast has no memory for its repeats, so merging them into another dim copies.
-    return node.signature.view and not (node.type == "reshape" and source and source.type == "expand")
+    return is_view(node.op) and not (node.type == "reshape" and source and source.type == "expand")
 
 
 def measure(plan: Plan) -> Memory:
@@ -93,6 +84,7 @@ def _parameter_gradients(plan: Plan) -> list[Tensor]:
 
 
 def _lifetimes(plan: Plan, end: int) -> list[_Buffer]:
+    """One buffer for each copy of a tensor, alive until it, or a view of it, is last read."""
     graph, size = plan.graph, plan.prices.local_bytes
     buffers: list[_Buffer] = []
     current: dict[tuple[Tensor, Placement], _Buffer] = {}
@@ -107,13 +99,8 @@ def _lifetimes(plan: Plan, end: int) -> list[_Buffer]:
         return buffer
 
     for tensor in graph.sources:  # the caller holds these all along, except the gradients that it feeds in
-        current[tensor, plan.held[tensor]] = allocate(
-            tensor, plan.held[tensor], *((end, end - 1) if tensor.origin else (0, end))
-        )
-        if tensor.origin:
-            buffers[-1].last = min(
-                [2 * graph.nodes.index(node) + 1 for node, _ in graph.readers[tensor]], default=end
-            )
+        first, last = (end, 0) if tensor.origin else (0, end)
+        current[tensor, plan.held[tensor]] = allocate(tensor, plan.held[tensor], first, last)
     waiting = plan.reshards[::-1]
     for position, node in enumerate([*graph.nodes, None]):
         tick = 2 * position
@@ -121,11 +108,8 @@ def _lifetimes(plan: Plan, end: int) -> list[_Buffer]:
             reshard = waiting.pop()
             buffer = use(reshard.tensor, reshard.source, tick)
             for step in reshard.steps:
-                if (
-                    step.collective != "all_reduce"
-                    or buffer.tensor is not reshard.tensor
-                    or buffer.last > tick
-                ):
+                is_spare = buffer.tensor is reshard.tensor and buffer.last <= tick
+                if not (is_spare and step.collective == "all_reduce"):  # which works in place
                     buffer = allocate(reshard.tensor, step.to, tick, tick)
             current[reshard.tensor, reshard.target] = buffer
         if node is None:
@@ -137,4 +121,4 @@ def _lifetimes(plan: Plan, end: int) -> list[_Buffer]:
             current[tensor, placement] = shared or allocate(tensor, placement, tick + 1, tick + 1)
     for tensor in (*graph.outputs, *_parameter_gradients(plan)):
         use(tensor, plan.held[tensor], end)
-    return buffers
+    return [buffer for buffer in buffers if buffer.first <= buffer.last]

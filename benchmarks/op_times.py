@@ -1,0 +1,70 @@
+"""Predicted op times against those measured on an H100: python benchmarks/op_times.py"""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from planner.cost import compute
+from planner.cost.cluster import Kernels, cluster_of
+from rules.binding import BoundOp, bind_op
+from rules.mesh import Mesh
+from rules.strategy import Strategy, lay_out
+from rules.tensor_type import TensorType
+
+H100, FOLDS = cluster_of("h100"), 5
+SHIPPED = {
+    **H100.kernels.model_dump(),
+    "SCORE_FLOPS": compute.SCORE_FLOPS,
+    "CAUSAL_KEYS": compute.CAUSAL_KEYS,
+}
+_ATTRS = {"sum": {"axis": [-1]}}
+
+
+def bound(row: dict) -> BoundOp:
+    name, shapes = row["op"], row["inputs"]
+    if name == "attention":
+        name, shapes = "flash_attention", [[b, s, h, d] for b, h, s, d in shapes]
+    inputs = [TensorType(tuple(shape), "bfloat16") for shape in shapes]
+    return bind_op(name, inputs, row["attrs"] | _ATTRS.get(name, {}))
+
+
+def predicted(ops: list[BoundOp], constants: np.ndarray) -> np.ndarray:
+    named = dict(zip(SHIPPED, constants, strict=True))
+    kernels = Kernels.model_construct(**{name: named.pop(name) for name in Kernels.model_fields})
+    cluster = H100.model_copy(update={"kernels": kernels})
+    layouts = [lay_out(op.signature, Strategy(((),) * len(op.signature.sizes))) for op in ops]
+    with mock.patch.multiple(compute, **named):
+        return np.array(
+            [compute.op_time_us(*each, cluster, Mesh((1,))) for each in zip(ops, layouts, strict=True)]
+        )
+
+
+def fitted(ops: list[BoundOp], measured: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def misses(logarithms: np.ndarray) -> np.ndarray:
+        return np.log(predicted(ops, np.exp(logarithms)) / measured)[rows]
+
+    return np.exp(least_squares(misses, np.log([1, 1, 1, 100, 100]), loss="soft_l1", f_scale=0.05).x)
+
+
+def main() -> None:
+    rows = list(map(json.loads, (Path(__file__).parent / "data/h100_ops.jsonl").read_text().splitlines()))
+    ops, measured = list(map(bound, rows)), np.array([row["us"] for row in rows])
+    fold = np.random.default_rng(0).permutation(len(rows)) % FOLDS
+    held_out = np.choose(fold, [predicted(ops, fitted(ops, measured, fold != k)) for k in range(FOLDS)])
+    shipped = predicted(ops, np.array(list(SHIPPED.values())))
+    kinds = np.array([row["op"] if row["op"] in ("matmul", "attention") else "other" for row in rows])
+    print("Relative error: median / 90th percentile / worst")
+    for kind in ("matmul", "attention", "other", "all"):
+        own = (kinds == kind) | (kind == "all")
+        cells = [np.quantile(abs(times / measured - 1)[own], [0.5, 0.9, 1]) for times in (shipped, held_out)]
+        preset, unseen = (" / ".join(f"{value:.1%}" for value in cell) for cell in cells)
+        print(f"{kind:10} {own.sum():4} ops   preset: {preset}   held out: {unseen}")
+    for (name, value), refitted in zip(SHIPPED.items(), fitted(ops, measured, fold >= 0), strict=True):
+        print(f"{name}: {value}, and {refitted:.3g} when fitted to all rows")
+
+
+if __name__ == "__main__":
+    main()

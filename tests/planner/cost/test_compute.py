@@ -1,0 +1,77 @@
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+
+from benchmarks.op_times import bound
+from planner.cost.cluster import cluster_of
+from planner.cost.compute import op_time_us
+from rules.binding import bind_op
+from rules.mesh import Mesh
+from rules.strategy import Strategy, lay_out
+from rules.tensor_type import TensorType
+
+IDEAL = {"launch_us": 0, "matrix_efficiency": 1, "memory_efficiency": 1}
+BYTES = cluster_of({"preset": "h100", "kernels": IDEAL, "memory_gb_per_s": 1e-3, "tflops": 1e6})
+FLOPS = cluster_of({"preset": "h100", "kernels": IDEAL, "memory_gb_per_s": 1e6, "tflops": 1e-6})
+"""On these, an op takes a microsecond for each byte that it moves, or for each FLOP."""
+
+
+def bind(name, *shapes, dtype="bfloat16", **attrs):
+    return bind_op(name, [s if isinstance(s, TensorType) else TensorType(s, dtype) for s in shapes], attrs)
+
+
+def time(op, cluster, split=None, devices=1):
+    strategy = Strategy(tuple((0,) if factor == split else () for factor in range(len(op.signature.sizes))))
+    layout = op.gradient.layout(strategy) if op.gradient else lay_out(op.signature, strategy)
+    return pytest.approx(op_time_us(op, layout, cluster, Mesh((devices,))))
+
+
+def gradient(op, *wanted):
+    return op.differentiate(wanted, (0,), len(op.signature.inputs))
+
+
+def test_a_matmul_costs_its_flops_and_each_gradient_as_much_again():
+    op = bind("matmul", (5, 16), (16, 32))
+    assert time(op, FLOPS) == 2 * 5 * 16 * 32
+    assert time(op, FLOPS, split=0, devices=2) == 2 * 3 * 16 * 32
+    assert time(gradient(op, 0, 1), FLOPS) == 4 * 5 * 16 * 32
+    assert time(bind("matmul", (5, 16), (16, 32), dtype="float32"), FLOPS) == 4 * 5 * 16 * 32
+
+
+def test_the_last_piece_of_a_causal_sequence_has_the_most_work():
+    op = bind("flash_attention", *[(1, 8192, 4, 64)] * 3, causal=True)
+    assert time(op, FLOPS, op.signature.causal_factor, 2) == 0.75 * time(op, FLOPS).expected
+
+
+@pytest.mark.parametrize(
+    ("op", "moved"),
+    [
+        (bind("add", (8, 16), (8, 16)), 3 * 256),
+        (bind("softmax", (8, 16)), 3 * 256),
+        (bind("embedding", TensorType((8,), "int64"), (50_000, 16)), 64 + 2 * 256),
+        (gradient(bind("embedding", TensorType((8,), "int64"), (50_000, 16)), 1), 64 + 256 + 1_600_000),
+        (bind("adamw", (100,), (100,)), 100 * (3 * 2 + 2 * 12)),
+        (bind("sgd", (100,), (100,), dtype="float32"), 100 * 3 * 4),
+        (bind("transpose", (8, 16), perm=[1, 0]), 0),
+        (gradient(bind("reshape", (8, 16), shape=[128]), 0), 0),
+        (gradient(bind("add", (8, 16), (8, 16)), 0, 1), 0),
+        (gradient(bind("concat", (8, 16), (4, 16)), 0, 1), 0),
+        (gradient(bind("slice", (8, 16), axes=[0], starts=[0], ends=[4]), 0), 128 + 256),
+        (bind("expand", (1, 8, 16), shape=[4, 8, 16]), 0),
+        (gradient(bind("expand", (1, 8, 16), shape=[4, 8, 16]), 0), 5 * 256),
+        (bind("expand", (8, 1, 16), shape=[8, 4, 16]), 5 * 256),
+        (bind("matmul", (0, 16), (16, 0)), 0),
+    ],
+    ids=lambda value: value if isinstance(value, int) else value.op_type.name,
+)
+def test_other_ops_cost_the_bytes_that_they_move(op, moved):
+    assert time(op, BYTES) == moved
+
+
+def test_times_are_near_those_measured_on_an_h100():
+    lines = (Path(__file__).parents[3] / "benchmarks/data/h100_ops.jsonl").read_text().splitlines()
+    h100 = cluster_of("h100")
+    errors = [abs(time(bound(row), h100).expected / row["us"] - 1) for row in map(json.loads, lines)]
+    assert statistics.median(errors) < 0.1
