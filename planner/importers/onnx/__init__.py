@@ -1,0 +1,16 @@
+"""ONNX files, as docs/onnx.md describes."""
+
+from pathlib import Path
+
+from planner.importers.onnx.document import to_document
+from planner.importers.onnx.graph import read_graph
+from planner.importers.onnx.protos import read_model
+from planner.importers.onnx.runtime import original
+from planner.model.documents import Document
+
+__all__ = ["original", "read_onnx"]
+
+
+def read_onnx(path: Path) -> Document:
+    """The file's graph, with no mesh and with its symbolic sizes. It opens no other file."""
+    return to_document(read_graph(read_model(path)))

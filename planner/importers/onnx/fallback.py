@@ -1,0 +1,76 @@
+"""What a node with no rule needs in order to run replicated: its inputs, and the types of its outputs."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import onnx
+from onnx import defs, helper, numpy_helper, shape_inference
+
+from planner.importers.onnx.ops import HANDLERS
+from planner.importers.onnx.protos import Symbols, text
+from planner.importers.onnx.values import Value
+from rules.errors import PlannerError, suggest
+from rules.sizes import UNKNOWN
+from rules.tensor_type import TensorType
+
+
+def mentioned(node: onnx.NodeProto) -> list[str]:
+    """The names that the node's subgraphs read."""
+    names: list[str] = []
+    for graph in (each.g for each in node.attribute):
+        names += [name for inner in graph.node for name in (*inner.input, *mentioned(inner))]
+        names += [each.name for each in graph.output]
+    return list(dict.fromkeys(names))
+
+
+def tensors(operands: Iterable[Any]) -> list[Value]:
+    return [x for each in operands if each for x in (each if isinstance(each, list) else [each])]
+
+
+def _inferred(
+    node: onnx.NodeProto, inputs: list[Any], opsets: Mapping[str, int], symbols: Symbols
+) -> Mapping[str, onnx.TypeProto]:
+    """By the onnx package. It is given no tensor attribute to read, since one may name an external file."""
+    given = {name: x for name, x in zip(node.input, inputs, strict=True) if isinstance(x, Value)}
+    data = {
+        name: numpy_helper.from_array(x.known.astype(x.dtype))
+        for name, x in given.items()
+        if x.known is not None and x.known.dtype != object
+    }
+    with suppress(defs.SchemaError, shape_inference.InferenceError, onnx.checker.ValidationError, KeyError):
+        if not any(
+            each.HasField("t") or each.HasField("g") or each.tensors or each.graphs for each in node.attribute
+        ):
+            schema = defs.get_schema(node.op_type, opsets[node.domain], node.domain)
+            types = {name: symbols.proto_of(x.type) for name, x in given.items()}
+            imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
+            return shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)
+    return {}
+
+
+def output_types(
+    node: onnx.NodeProto,
+    inputs: list[Any],
+    declared: Mapping[str, onnx.TypeProto],
+    opsets: Mapping[str, int],
+    symbols: Symbols,
+    reason: str,
+) -> list[TensorType]:
+    """Of each output, the better known of what onnx infers and what the file declares."""
+    sources, types = (_inferred(node, inputs, opsets, symbols), declared), []
+    for name in filter(None, node.output):
+        found = [kind for source in sources if name in source and (kind := symbols.type_of(source[name]))]
+        if not found:
+            op_type = text(node.op_type)
+            by_lower = {known.lower(): known for known in HANDLERS}
+            nearest = "" if op_type in HANDLERS else suggest(op_type, by_lower)
+            for lower, known in by_lower.items():
+                nearest = nearest.replace(repr(lower), repr(known))
+            raise PlannerError(
+                "unknown_op",
+                f"{reason}, and the file gives no shape for {text(name)!r}.{nearest} "
+                "With that shape in the file's value_info, the op would run replicated.",
+            )
+        types.append(min(found, key=lambda kind: kind.shape.count(UNKNOWN)))
+    return types

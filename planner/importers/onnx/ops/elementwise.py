@@ -1,0 +1,168 @@
+"""Ops that work element by element."""
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from planner.importers.onnx.emitter import Emitter, need, single
+from planner.importers.onnx.ops.table import HANDLERS, Handler, handles
+from planner.importers.onnx.protos import dtype_of
+from planner.importers.onnx.values import Value
+
+_SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 HardSwish IsNaN Log Log1p Mish
+Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh Equal Where"""
+_RENAMED = {
+    "Add Sum": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Max": "maximum",
+    "Min": "minimum",
+    "Greater": "greater_than",
+    "GreaterOrEqual": "greater_equal",
+    "Less": "less_than",
+    "LessOrEqual": "less_equal",
+    **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
+    **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
+}
+
+
+def _plain(op_type: str) -> Handler:
+    if op_type in ("add", "maximum", "minimum"):  # these take any number of inputs
+        return lambda g, *inputs: reduce(lambda a, b: g(op_type, a, b), inputs)
+    return lambda g, *inputs: g(op_type, *inputs)
+
+
+for _names, _op_type in ({name: name.lower() for name in _SAME_NAME.split()} | _RENAMED).items():
+    handles(_names)(_plain(_op_type))
+
+HANDLERS.update(
+    Identity=lambda g, x: x,
+    Neg=lambda g, x: g("scale", x, scale=-1),
+    Div=lambda g, x, y: g("divide" if x.type.is_float else "trunc_divide", x, y),
+    Mean=lambda g, *inputs: g.scale(HANDLERS["Sum"](g, *inputs), 1 / len(inputs)),
+    Celu=lambda g, x, *, alpha=1.0: g("celu", x, alpha=alpha),
+    Elu=lambda g, x, *, alpha=1.0: g("elu", x, alpha=alpha),
+    Selu=lambda g, x, *, alpha=None, gamma=None: g("selu", x, alpha=alpha, scale=gamma),
+    Gelu=lambda g, x, *, approximate="none": g("gelu", x, approximate=approximate == "tanh"),
+    HardSigmoid=lambda g, x, *, alpha=0.2, beta=0.5: g("hardsigmoid", x, slope=alpha, offset=beta),
+    LeakyRelu=lambda g, x, *, alpha=0.01: g("leaky_relu", x, negative_slope=alpha),
+    ThresholdedRelu=lambda g, x, *, alpha=1.0: g("thresholded_relu", x, threshold=alpha),
+    PRelu=lambda g, x, slope: g("where", g("less_than", x, 0), g("multiply", x, slope), x),
+    BitShift=lambda g, x, y, *, direction: g(f"bitwise_{direction.lower()}_shift", x, y),
+)
+
+
+def _floor_of_quotient(g: Emitter, x: Value) -> Value:
+    """Exporters divide sizes as floats and then round down, which stays exact as one op."""
+    division = x.made_by("divide")
+    symbolic = division and x.known is not None and x.known.dtype == object
+    return g("floor_divide", *division.inputs) if division and symbolic else x
+
+
+@handles("Floor")
+def floor(g: Emitter, x: Value) -> Value:
+    return g("floor", _floor_of_quotient(g, x))
+
+
+@handles("Cast")
+def cast(g: Emitter, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return cast_like(g, x, g.constant(0, dtype_of(to)))
+
+
+@handles("CastLike")
+def cast_like(g: Emitter, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    need("float8" not in like.dtype or x.dtype == like.dtype, "our kernels don't round to 8-bit floats")
+    return g.cast(_floor_of_quotient(g, x) if "int" in like.dtype else x, like.dtype)
+
+
+def _number(x: Value) -> Any:
+    """The one number in a constant that broadcasting adds nothing to, else None."""
+    plain = x.known is not None and x.known.dtype != object and not x.rank and not x.weighted
+    return x.known.item() if plain else None
+
+
+@handles("Pow")
+def power(g: Emitter, x: Value, y: Value) -> Value:
+    if x.type.is_float and _number(y) is not None:
+        return g("pow", x, y=_number(y))
+    return g.cast(g("elementwise_pow", x, y), x.dtype)
+
+
+@handles("Mod")
+def mod(g: Emitter, x: Value, y: Value, *, fmod: int = 0) -> Value:
+    if not fmod:
+        return g("remainder", x, y)
+    return g("multiply", g("remainder", g("abs", x), g("abs", y)), g("sign", x))
+
+
+@handles("Clip")
+def clip(g: Emitter, x: Value, min: Any = None, max: Any = None) -> Value:
+    numbers = [_number(bound) if isinstance(bound, Value) else bound for bound in (min, max)]
+    if None not in numbers and x.known is None:
+        return g("clip", x, min=numbers[0], max=numbers[1])
+    for op_type, bound in (("maximum", min), ("minimum", max)):
+        x = x if bound is None else g(op_type, x, bound)
+    return x
+
+
+@handles("IsInf")
+def is_inf(g: Emitter, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    if detect_negative and detect_positive:
+        return g("isinf", x)
+    return g("equal", x, math.inf if detect_positive else -math.inf if detect_negative else math.nan)
+
+
+@handles("Dropout")
+def dropout(
+    g: Emitter, x: Value, ratio: Any = None, training_mode: Value | None = None, *, seed: int = 0
+) -> tuple[Value, ...]:
+    if single(training_mode, False) and single(ratio, 0.5):
+        return (g("dropout", x, p=single(ratio, 0.5), mode="upscale_in_train"),)
+    return x, g("full_like", x, value=1, dtype="bool" if g.opset >= 10 else x.dtype)
+
+
+def _per_axis(g: Emitter, x: Value, given: Value, axis: int, block_size: int) -> Value:
+    """A scale or a zero point, made to broadcast against `x`."""
+    if block_size:
+        return g("gather", given, g("trunc_divide", g("arange", end=x.shape[axis]), block_size), axis=axis)
+    return g("reshape", given, shape=[]) if given.shape == (1,) else g.along(given, axis, x.rank or 1)
+
+
+@handles("DequantizeLinear")
+def dequantize(
+    g: Emitter,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    real = g.cast(x, scale.dtype)
+    if zero:
+        real = g("subtract", real, _per_axis(g, x, g.cast(zero, scale.dtype), axis, block_size))
+    real = g("multiply", real, _per_axis(g, x, scale, axis, block_size))
+    return g.cast(real, dtype_of(output_dtype)) if output_dtype else real
+
+
+@handles("QuantizeLinear")
+def quantize(
+    g: Emitter,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else "uint8"
+    need("int" in dtype, "our kernels don't round to 8-bit floats")
+    steps = g("round", g("divide", x, _per_axis(g, x, scale, axis, block_size)))
+    if zero:
+        steps = g("add", steps, _per_axis(g, x, g.cast(zero, steps.dtype), axis, block_size))
+    return g.cast(g("clip", steps, min=np.iinfo(dtype).min, max=np.iinfo(dtype).max), dtype)

@@ -1,0 +1,175 @@
+"""Matrix products, softmax, normalisation and attention."""
+
+from collections.abc import Callable
+
+from planner.importers.onnx.emitter import Emitter, need
+from planner.importers.onnx.ops.indexing import first_maximum
+from planner.importers.onnx.ops.table import HANDLERS, Handler, handles
+from planner.importers.onnx.protos import dtype_of
+from planner.importers.onnx.values import Value
+from rules.notation import dim_index
+from rules.sizes import product
+
+HANDLERS.update(
+    MatMul=lambda g, x, y: g("matmul", x, y),
+    Einsum=lambda g, *inputs, equation: g("einsum", *inputs, equation=equation),
+    InstanceNormalization=lambda g, x, scale, bias, *, epsilon=1e-5: g(
+        "instance_norm", x, scale, bias, epsilon=epsilon
+    ),
+)
+
+
+@handles("Gemm")
+def gemm(
+    g: Emitter,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    if c and alpha == beta == 1 and not transA:
+        return g("linear_v2", a, b, c, transpose_weight=bool(transB))
+    y = g.scale(g("matmul", a, b, transpose_x=bool(transA), transpose_y=bool(transB)), alpha)
+    return g("add", y, g.scale(c, beta)) if c and beta else y
+
+
+def centred(g: Emitter, x: Value, zero: Value | None, dim: int) -> Value:
+    """Quantized integers, widened and less their zero point, which may be a vector along `dim`."""
+    x = g.cast(x, "int32")
+    if zero is None:
+        return x
+    zero = g.cast(zero, "int32")
+    return g("subtract", x, g.along(zero, dim, x.rank) if zero.rank == 1 else zero)
+
+
+@handles("MatMulInteger")
+def matmul_integer(
+    g: Emitter, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
+    return g("matmul", centred(g, a, a_zero, -2), centred(g, b, b_zero, -1))
+
+
+def _along_classes(apply: Callable[[Emitter, Value, int], Value]) -> Handler:
+    def handler(g: Emitter, x: Value, *, axis: int | None = None) -> Value:
+        """Before opset 13, every dim from `axis` on holds classes."""
+        dim = dim_index((-1 if g.opset >= 13 else 1) if axis is None else axis, x.rank)
+        if g.opset >= 13 or product(x.shape[dim + 1 :]) == 1:
+            return apply(g, x, dim)
+        return g("reshape", apply(g, g("flatten", x, start_axis=dim, stop_axis=-1), dim), shape=x.shape)
+
+    return handler
+
+
+HANDLERS.update(
+    Softmax=_along_classes(lambda g, x, dim: g("softmax", x, axis=dim)),
+    LogSoftmax=_along_classes(lambda g, x, dim: g("log_softmax", x, axis=dim)),
+    Hardmax=_along_classes(first_maximum),
+)
+
+
+@handles("LayerNormalization")
+def layer_norm(
+    g: Emitter,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Value, ...]:
+    first, weights = dim_index(axis, x.rank), [scale, bias] if bias else [scale]
+    fused = all(weight.shape == x.shape[first:] for weight in weights)
+    y = g("layer_norm", x, *(weights if fused else ()), begin_norm_axis=first, epsilon=epsilon)
+    for op_type, weight in zip(() if fused else ("multiply", "add"), weights, strict=False):
+        y = g(op_type, y, weight)
+    if len(g.outputs) == 1:
+        return (y,)
+    wide = g.cast(x, dtype_of(stash_type))
+    mean = g("mean", wide, axis=range(first, x.rank), keepdim=True)
+    variance = g("mean", g("square", g("subtract", wide, mean)), axis=range(first, x.rank), keepdim=True)
+    return y, mean, g("rsqrt", g("scale", variance, bias=epsilon))
+
+
+@handles("RMSNormalization")
+def rms_norm(
+    g: Emitter, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    need(dim_index(axis, x.rank) == x.rank - 1 and scale.shape == x.shape[-1:], "it spans several dims")
+    return g.cast(g("rms_norm", x, scale, epsilon=epsilon), scale.dtype)
+
+
+@handles("GroupNormalization")
+def group_norm(
+    g: Emitter,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    need(scale.shape == x.shape[1:2], "its weights are per group")
+    return g("group_norm", x, scale, bias, groups=num_groups, epsilon=epsilon)
+
+
+@handles("BatchNormalization")
+def batch_norm(
+    g: Emitter,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> tuple[Value, ...]:
+    need(spatial, "its statistics are per element")
+    y = g("batch_norm", x, mean, variance, scale, bias, is_test=not training_mode, epsilon=epsilon)
+    if not training_mode:
+        return (y,)
+    pooled = [0, *range(2, x.rank)]
+    own_mean = g("mean", x, axis=pooled)
+    own_variance = g("mean", g("square", g("subtract", x, g.along(own_mean, 1, x.rank))), axis=pooled)
+    pairs = ((mean, own_mean), (variance, own_variance))
+    return y, *(g("add", g.scale(old, momentum), g.scale(new, 1 - momentum)) for old, new in pairs)
+
+
+@handles("Attention")
+def attention(
+    g: Emitter,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    *,
+    is_causal: int = 0,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 0,
+    qk_matmul_output_mode: int = 0,
+) -> Value:
+    """The plain case is one fused op. The others follow the spec's definition."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    need(not softcap and not any(g.outputs[1:]), "it caps or returns its scores")
+    need(not is_causal or queries == keys, "its causal mask starts at the first key")
+    need(not mask or mask.shape[-1:] == (keys,), "its mask is shorter than the keys")
+
+    def heads_last(x: Value, heads: int) -> Value:
+        return (
+            g("transpose", x, perm=[0, 2, 1, 3]) if x.rank == 4 else g("reshape", x, shape=[0, 0, heads, -1])
+        )
+
+    inputs = [heads_last(q, q_num_heads), heads_last(k, kv_num_heads), heads_last(v, kv_num_heads)]
+    y = g("flash_attention", *inputs, *([mask] if mask else []), causal=bool(is_causal), scale=scale)
+    return g("transpose", y, perm=[0, 2, 1, 3]) if q.rank == 4 else g("reshape", y, shape=[0, 0, -1])

@@ -1,0 +1,163 @@
+"""Convolution, pooling and resizing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from planner.importers.onnx.emitter import Emitter, need
+from planner.importers.onnx.folding import at_least
+from planner.importers.onnx.ops.nn import centred
+from planner.importers.onnx.ops.table import handles
+from planner.importers.onnx.values import Value
+from rules.registry import require
+from rules.sizes import Size
+
+Ints = Sequence[int]
+
+
+def _spatial_rank(x: Value) -> int:
+    need(3 <= x.rank <= 5, "it has more than three spatial dims, or none")
+    return x.rank - 2
+
+
+def _halves(totals: Sequence[Size], more_after: bool) -> list[Size]:
+    pairs = [(total // 2, total - total // 2) for total in totals]
+    return [width for pair in pairs for width in (pair if more_after else pair[::-1])]
+
+
+def _interleaved(pads: Ints) -> list[Size]:
+    return [
+        width for pair in zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True) for width in pair
+    ]
+
+
+def _window(
+    x: Value,
+    kernel: Sequence[Size],
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> dict[str, Any]:
+    """Our attributes for the window that ONNX's describe."""
+    need(auto_pad in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"), f"its auto_pad is {auto_pad!r}")
+    ones = [1] * _spatial_rank(x)
+    attrs: dict[str, Any] = {"strides": strides or ones, "dilations": dilations or ones}
+    if auto_pad == "SAME_UPPER":
+        return attrs | {"padding_algorithm": "SAME"}
+    if auto_pad != "SAME_LOWER":
+        return attrs | {"paddings": [] if auto_pad == "VALID" else _interleaved(pads)}
+    totals = [
+        (k - 1) * dilation + 1 - size + (-(-size // stride) - 1) * stride
+        for size, k, stride, dilation in zip(x.shape[2:], kernel, *attrs.values(), strict=True)
+    ]
+    need(all(isinstance(total, int) for total in totals), "its padding depends on a symbolic size")
+    return attrs | {"paddings": _halves([total * at_least(total, 0) for total in totals], False)}
+
+
+def _biased(g: Emitter, y: Value, bias: Value | None) -> Value:
+    return g("add", y, g.along(bias, 1, y.rank)) if bias else y
+
+
+def _only_window(attrs: dict[str, Any]) -> dict[str, Any]:
+    need(
+        not (other := attrs.keys() - {"auto_pad", "dilations", "pads", "strides"}), f"it has {sorted(other)}"
+    )
+    return attrs
+
+
+@handles("Conv")
+def conv(
+    g: Emitter,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = (),
+    **window: Any,
+) -> Value:
+    attrs = _window(x, w.shape[2:], **_only_window(window))
+    return _biased(g, g(f"conv{_spatial_rank(x)}d", x, w, groups=group, **attrs), bias)
+
+
+@handles("ConvInteger")
+def conv_integer(
+    g: Emitter, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attrs: Any
+) -> Value:
+    return conv(g, centred(g, x, x_zero, 1), centred(g, w, w_zero, 0), **attrs)
+
+
+@handles("ConvTranspose")
+def conv_transpose(
+    g: Emitter,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    **window: Any,
+) -> Value:
+    rank, same = _spatial_rank(x), auto_pad.startswith("SAME")
+    attrs = _window(x, w.shape[2:], "NOTSET" if same else auto_pad, **_only_window(window))
+    attrs["output_padding"] = output_padding or [0] * rank
+    if same or output_shape:
+        rows = list(
+            zip(
+                x.shape[2:],
+                w.shape[2:],
+                attrs["strides"],
+                attrs["dilations"],
+                attrs["output_padding"],
+                strict=True,
+            )
+        )
+        wanted = output_shape[-rank:] or [size * stride for size, _, stride, _, _ in rows]
+        totals = [
+            stride * (size - 1) + extra + (k - 1) * dilation + 1 - out
+            for (size, k, stride, dilation, extra), out in zip(rows, wanted, strict=True)
+        ]
+        need(all(isinstance(total, int) for total in totals), "its padding depends on a symbolic size")
+        cropped = [max(total, 0) for total in totals]  # an output that is too long grows at its end
+        attrs["paddings"] = _halves(cropped, auto_pad == "SAME_UPPER")
+        attrs["output_padding"] = [row[-1] + c - t for row, c, t in zip(rows, cropped, totals, strict=True)]
+    return _biased(g, g(f"conv{rank}d_transpose", x, w, groups=group, **attrs), bias)
+
+
+def _pool(g: Emitter, x: Value, kernel: Ints, ceil_mode: int, window: dict[str, Any], **own: Any) -> Value:
+    attrs = _window(x, kernel, **_only_window(window))
+    ceil = bool(ceil_mode) and window.get("auto_pad", "NOTSET") in ("NOTSET", "", "VALID")
+    return g(f"pool{_spatial_rank(x)}d", x, kernel_size=kernel, ceil_mode=ceil, **attrs, **own)
+
+
+@handles("MaxPool")
+def max_pool(
+    g: Emitter, x: Value, *, kernel_shape: Ints, ceil_mode: int = 0, storage_order: int = 0, **window: Any
+) -> Value:
+    return _pool(g, x, kernel_shape, ceil_mode, window, pooling_type="max")
+
+
+@handles("AveragePool")
+def average_pool(
+    g: Emitter, x: Value, *, kernel_shape: Ints, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
+) -> Value:
+    return _pool(g, x, kernel_shape, ceil_mode, window, pooling_type="avg", exclusive=not count_include_pad)
+
+
+@handles("LRN")
+def local_response_norm(
+    g: Emitter, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    """An average pool that runs along the channels."""
+    require(x.rank >= 2, "it needs a dim of channels.", "bad_rank")
+    squares = g("reshape", g("square", x), shape=[0, 1, x.shape[1], -1])
+    paddings = _halves([size - 1, 0], True)
+    mean = g("pool2d", squares, kernel_size=[size, 1], paddings=paddings, pooling_type="avg", exclusive=False)
+    return g(
+        "multiply",
+        x,
+        g("pow", g("scale", g("reshape", mean, shape=x.shape), scale=alpha, bias=bias), y=-beta),
+    )

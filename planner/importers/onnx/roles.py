@@ -1,0 +1,51 @@
+"""Which stored tensors are parameters. ONNX does not say, so their origin and their readers decide."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from planner.importers.onnx.values import Op, Value
+from rules.sizes import elements
+
+_VIEWS = {"cast", "reshape", "squeeze", "transpose", "unsqueeze"}
+_WEIGHTS_FROM = {
+    **dict.fromkeys(("matmul", "einsum", "gather", "gather_nd"), 0),
+    **dict.fromkeys(("linear_v2", "layer_norm", "rms_norm", "group_norm", "instance_norm", "recurrent"), 1),
+    **{f"conv{rank}d{kind}": 1 for rank in (1, 2, 3) for kind in ("", "_transpose")},
+    "batch_norm": 3,
+}
+"""The position from which an op's inputs are weights."""
+_MASKED = 1e4
+"""An additive mask holds magnitudes like this or larger, and no weight does."""
+
+
+def parameters(sources: Sequence[Value], ops: Sequence[Op]) -> set[Value]:
+    origin = {x: x for x in sources if x.storage not in (None, "input")}
+    uses: defaultdict[Value, set[str]] = defaultdict(set)
+    for op in ops:
+        for position, x in enumerate(op.inputs):
+            if x not in origin:
+                continue
+            quantized = "int8" in origin[x].dtype and position == 0 and op.type in ("subtract", "multiply")
+            if op.type in _VIEWS or quantized:
+                origin[op.outputs[0]] = origin[x]
+            elif op.type == "batch_norm" and position in (1, 2):
+                uses[origin[x]].add("statistic")
+            elif position >= _WEIGHTS_FROM.get(op.type, len(op.inputs)):
+                uses[origin[x]].add("index" if "gather" in op.type and position else "weight")
+    return {x for x in sources if x in origin and _is_parameter(x, uses[x])}
+
+
+def _is_parameter(x: Value, uses: set[str]) -> bool:
+    if x.storage in ("parameter", "buffer") or "statistic" in uses:
+        return x.storage == "parameter"
+    if not x.type.is_float:
+        return "int8" in x.dtype and "weight" in uses
+    known = x.known if x.known is not None and x.known.size else None
+    if known is not None and not np.all(np.abs(known) < _MASKED):
+        return False
+    if x.storage == "folded" and known is not None and known.min() == known.max():
+        return False
+    is_vector = sum(size != 1 for size in x.shape) == 1
+    return "weight" in uses or is_vector or (x.storage == "initializer" and elements(x.shape) > 1)
