@@ -60,7 +60,7 @@ def computing_with(namespace: Any) -> Iterator[None]:
 
 def storage(dtype: str) -> str:
     """Every float is held as float64, so that rounding cannot hide a wrong rule."""
-    return "float64" if is_float(dtype) else dtype
+    return "float64" if is_float(dtype) else "complex128" if "complex" in dtype else dtype
 
 
 class Box(NamedTuple):

@@ -1,6 +1,7 @@
 """The types of op attributes. An op declares its attributes as keyword-only parameters."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -32,13 +33,15 @@ def _size(value: Any, info: ValidationInfo) -> Size:
 
 
 def _number(value: Any, info: ValidationInfo) -> Any:
-    if isinstance(value, int | float):
-        return value
-    if not isinstance(value, str):
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return float(value)
+        value = _size(value, info)
+    elif not isinstance(value, int | float):
         raise ValueError("it should be a number")
-    with suppress(ValueError):
-        return float(value)
-    return _size(value, info)
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError("it is larger than any float")
+    return value
 
 
 Ints = Annotated[Sequence[int], BeforeValidator(_listed)]

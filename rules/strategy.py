@@ -95,6 +95,12 @@ def merge(signature: Signature, given: Iterable[Given], mesh: Mesh, busy: Axes =
     return tuple(splits)
 
 
+def elementwise_layout(signature: Signature, placement: Placement, mesh: Mesh) -> Layout:
+    """Of an op whose tensors all have one shape and lie alike."""
+    splits = merge(signature, [(signature.outputs[0], placement)], mesh)
+    return Layout((placement,) * len(signature.inputs), (placement,), Strategy(splits))
+
+
 def merges(signature: Signature, given: Sequence[Given], mesh: Mesh, busy: Axes = ()) -> list[Splits]:
     """The resolutions of a conflict: one for each order of precedence, the given order first."""
     distinct = list(dict.fromkeys(entry for entry in given if entry[1].split_axes))
@@ -107,6 +113,9 @@ def can_pass(signature: Signature, strategy: Strategy) -> bool:
     """A tensor has one kind of reduction pending, so what passes must agree with what the op leaves."""
     if not strategy.passes:
         return True
+    is_bool = [tensor.dtype == "bool" for tensor in (*signature.input_types, signature.output_types[0])]
+    if not is_bool[-1] and any(is_bool[i] for _, group in strategy.passes for i in group):
+        return False  # True + True is True as bools, and 2 as numbers
     own = lay_out(signature, Strategy(strategy.splits)).outputs
     return strategy.kind in ("sum", "avg") and all(
         not out.partial or out.kind == strategy.kind for out in own
@@ -135,10 +144,13 @@ def passing(signature: Signature, inputs: Sequence[Placement], lift: bool = Fals
     ]
 
 
-def strategies(signature: Signature, mesh: Mesh) -> Iterator[Strategy]:
-    """Every strategy whose axes ascend on each dim and leave no factor with more pieces than elements."""
+def strategies(signature: Signature, mesh: Mesh, groups: Sequence[tuple[int, ...]]) -> Iterator[Strategy]:
+    """Every strategy whose axes ascend on each dim and leave no factor with more pieces than elements.
+
+    A pending sum may pass on the `groups`, which are among the signature's linear ones.
+    """
     factors = [factor for factor in range(len(signature.sizes)) if factor not in signature.whole]
-    roles: list[int | tuple[int, ...] | None] = [None, *factors, *signature.linear]
+    roles: list[int | tuple[int, ...] | None] = [None, *factors, *groups]
     axes = [axis for axis, size in enumerate(mesh.shape) if size > 1]
     for assignment in product(roles, repeat=len(axes)):
         splits: list[Axes] = [()] * len(signature.sizes)

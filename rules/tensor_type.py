@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rules.errors import PlannerError, suggest
-from rules.sizes import UNKNOWN, Shape, Size, parse_size
+from rules.sizes import UNKNOWN, Shape, Size, elements, parse_size
 
 MAX_RANK = 16
 MAX_SIZE = 2**48
+MAX_ELEMENTS = 2**100
 
 _FLOAT8 = ("e4m3", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz", "e3m4", "e8m0fnu")
 ITEMSIZE = {
@@ -81,6 +82,8 @@ def checked_shape(sizes: Iterable[Size]) -> Shape:
         raise PlannerError(
             "bad_shape", f"the shape {list(shape)} has a size that is negative or above 2**48."
         )
+    if elements(shape) > MAX_ELEMENTS:  # costs must stay within a float's range
+        raise PlannerError("too_large", f"the shape {list(shape)} is past the limit of 2**100 elements.")
     return shape
 
 

@@ -43,6 +43,10 @@ class Trainer:
     def __init__(self, graph: Graph, optimizer: str) -> None:
         self.forward, self.optimizer = graph, optimizer
         self.paths = gradient_paths(graph)
+        for tensor in graph.parameters:
+            if tensor.pin and tensor.pin.placement.partial:  # each device would update its own addend
+                message = f"parameter {tensor.name!r} has a reduction pending, so it cannot be trained."
+                raise PlannerError("bad_placement", f"{message} Remove its `partial`.", tensor.name)
         self._bound: dict[Hashable, BoundOp] = {}
         parts = Counter(node.inputs[i] for node, (wanted, _) in self.paths.items() for i in wanted)
         written = {node.outputs[i] for node, (_, seeded) in self.paths.items() for i in seeded}

@@ -20,14 +20,15 @@ def check_gradients(graph: Graph, values: Mapping[Tensor, Array]) -> Iterator[No
     def objective(varied: tuple[Array, ...]) -> Any:
         traced = {t: values[t] for t in graph.sources} | {t: varied[i] for i, t in enumerate(parameters)}
         execute(graph, [node for node in graph.nodes if node.phase == "forward"], traced)
-        return sum(xp.sum(traced[seed.gradient_of] * values[seed]) for seed in seeds if seed.gradient_of)
+        return sum((xp.sum(traced[s.gradient_of] * values[s]) for s in seeds if s.gradient_of), 0.0)
 
     with np.errstate(all="ignore"):
         expected = xp.grad(objective)(tuple(values[tensor] for tensor in parameters))
     scale = max(map(magnitude, expected), default=0.0)
     for tensor, right in zip(parameters, expected, strict=True):
         gradient = graph.tensors.get(f"{tensor.name}@GRAD")
-        if fault := difference(values[gradient] if gradient else np.zeros_like(right), right, scale):
+        found = values[gradient] if gradient and gradient.gradient_of else np.zeros_like(right)
+        if fault := difference(found, right, scale):
             yield Notice("wrong_gradient", f"The gradient of {tensor.name!r} {fault}.", tensor.name)
 
 

@@ -25,7 +25,7 @@ from rules.binding import BoundOp
 from rules.sizes import counted
 
 _MOST_STAND_IN_ELEMENTS = 2**24
-KERNEL_ERRORS = (ValueError, IndexError, ArithmeticError, TypeError, NotImplementedError)
+KERNEL_ERRORS = (ValueError, IndexError, ArithmeticError, TypeError, NotImplementedError, MemoryError)
 
 
 class Simulation:

@@ -14,7 +14,7 @@ from planner.simulate.simulation import Simulation
 from planner.simulate.verdict import Verdict
 from rules.arrays import Array
 from rules.errors import PlannerError
-from rules.sizes import counted, elements, symbols_in
+from rules.sizes import Symbolic, counted, elements, symbols_in
 
 _MOST_ELEMENTS, _MOST_FLOPS, _MOST_KERNEL_CALLS = 10**8, 5 * 10**10, 200_000
 """Beyond any of these a plan is checked at reduced sizes."""
@@ -107,6 +107,7 @@ def with_known_sizes(document: Document, plan: Plan, verdict: Verdict) -> Plan:
         for size in tensor.type.shape
         if not isinstance(size, int)
     }
+    sizes |= {a for node in plan.graph.nodes for a in node.op.attrs.values() if isinstance(a, Symbolic)}
     symbols = sorted({name for size in sizes for name in symbols_in(size)})
     sources = {t.name for t in plan.graph.sources if not all(isinstance(size, int) for size in t.type.shape)}
     if not symbols and not sources:

@@ -36,7 +36,7 @@ def arange(*, start: Number = 0, end: Number, step: Number = 1, dtype: Dtype = "
         all(math.isfinite(x) for x in bounds if isinstance(x, float)), "start, end and step must be finite."
     )
     if all(isinstance(x, int | float) for x in bounds):
-        length: Size = max(0, math.ceil((end - start) / step))
+        length: Size = math.ceil(max(0, min((end - start) / step, 2**63)))  # the quotient may be infinite
     else:
         length = UNKNOWN if any(isinstance(x, float) for x in bounds) else -((start - end) // step)
     return bind("-> n", sizes={"n": length}, dtypes=[dtype])

@@ -11,7 +11,7 @@ from rules.attributes import Extents, Ints, Number
 from rules.notation import bind, dim_index, dim_indices, names, spell
 from rules.registry import op, require
 from rules.signature import Signature
-from rules.sizes import UNKNOWN, Size, divides, unify
+from rules.sizes import UNKNOWN, Size, counted, divides, unify
 from rules.tensor_type import TensorType
 
 _TO_THE_END = 2**31 - 1
@@ -192,6 +192,8 @@ def pad(x: TensorType, *, paddings: Extents, pad_value: Number = 0.0) -> Signatu
     require(len(paddings) == 2 * x.rank, f"paddings needs a width before and after each dim of {x}.")
     widths = enumerate(zip(paddings[::2], paddings[1::2], strict=True))
     changes = {dim: x.shape[dim] + before + after for dim, (before, after) in widths if before or after}
+    kept = (x.shape[d] + sum(w for w in paddings[2 * d : 2 * d + 2] if counted(w) < 0) for d in changes)
+    require(all(counted(size) >= 0 for size in kept), f"paddings crops more than a dim of {x} has.")
     return resized(x, changes, linear=((0,),) if pad_value == 0 else (), affine=True)
 
 

@@ -1,0 +1,57 @@
+"""Inputs that once gave a crash or a wrong plan."""
+
+import pytest
+
+import planner
+from api.examples import GRAPH
+from tests.fuzz.cases import graph_of
+
+
+def one_op(op, *inputs, **attrs):
+    return graph_of({"op": op, "mesh": [2, 2], "attrs": attrs, "inputs": inputs}, 1)
+
+
+def pending(dtype):
+    return {"shape": [16], "dtype": dtype, "dims_mapping": [-1], "partial": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("graph", "words"),
+    [
+        (one_op("relu", pending("float32")), "cannot be trained"),
+        (one_op("pad", {"shape": [1]}, paddings=[-2, 1]), "crops more"),
+        (one_op("arange", start=10**400, end=1), "larger than any float"),
+        (one_op("arange", start=-1e308, end=1e308), "above 2"),
+    ],
+)
+def test_refused(graph, words):
+    with pytest.raises(planner.PlannerError, match=words):
+        planner.propagate(graph, train=True)
+
+
+@pytest.mark.parametrize(
+    ("graph", "train"),
+    [
+        (one_op("add", pending("float32"), pending("bool")), False),
+        (one_op("exp", pending("complex64")), False),
+        (one_op("leaky_relu", {"shape": []}, negative_slope="a_symbol"), True),
+    ],
+)
+def test_verified(graph, train):
+    verdict = planner.verify(planner.propagate(graph, train=train))
+    assert (verdict["failures"], verdict["unchecked"]) == ([], [])
+
+
+def test_a_kernel_that_needs_too_much_memory_is_unchecked():
+    graph = one_op("pool1d", {"shape": [3, 4, 3]}, kernel_size=[4], padding_algorithm="SAME", dilations=2**48)
+    assert [notice["code"] for notice in planner.verify(planner.propagate(graph))["unchecked"]] == [
+        "kernel_error"
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:Output seems independent")
+@pytest.mark.parametrize("name", ["y@GRAD", "w2@GRAD"])
+def test_a_training_plan_that_lost_a_gradients_origin_fails(name):
+    plan = planner.propagate(GRAPH, train=True)
+    next(tensor for tensor in plan["tensors"] if tensor["name"] == name)["origin"] = "nothing"
+    assert not planner.verify(plan)["ok"]
