@@ -1,5 +1,6 @@
 """JSON in and out."""
 
+import gc
 import json
 import os
 import re
@@ -7,6 +8,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any, TypeAlias
+
+from pydantic_core import PydanticSerializationError, to_json
 
 from rules.errors import PlannerError
 
@@ -46,13 +49,9 @@ def _likely_cause(error: json.JSONDecodeError) -> str:
 
 def _nests_too_deep(document: Any) -> bool:
     level = [document]
-    for _ in range(MAX_NESTING):
-        containers = [
-            each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)
-        ]
-        if not (level := [child for each in containers for child in each if type(child) in (dict, list)]):
-            return False
-    return True
+    for _ in range(MAX_NESTING + 1):
+        level = gc.get_referents(*level)  # the items of every list and object, at C's speed
+    return bool(level)
 
 
 def refuse_lfs_pointer(head: bytes, source: str) -> None:
@@ -73,10 +72,11 @@ def parse_json(data: bytes | str, source: str) -> Any:
         )
         if _nests_too_deep(document):
             raise RecursionError
+        to_json(document)  # fails on half a surrogate pair, which JSON can spell but no text can hold
     except json.JSONDecodeError as error:
         where = f"{source}:{error.lineno}:{error.colno}"
         raise PlannerError("bad_json", f"{where} is not valid JSON: {_likely_cause(error)}.", where) from None
-    except UnicodeDecodeError:
+    except (UnicodeDecodeError, PydanticSerializationError):
         raise PlannerError("bad_json", f"{source} is not JSON text. Save it as UTF-8.", source) from None
     except ValueError as error:
         raise PlannerError("bad_json", f"{source}: {error}.", source) from None
@@ -103,14 +103,14 @@ def read_json(path: str | os.PathLike[str]) -> Any:
 
 def dumps(document: Document) -> str:
     """One tensor, op or reshard a line, which keeps a large plan readable and its diffs small."""
-    encode = json.JSONEncoder(check_circular=False).encode
 
-    def field(value: Any) -> str:
+    def field(value: Any) -> bytes:
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            return "[\n    " + ",\n    ".join(map(encode, value)) + "\n  ]"
-        return encode(value)
+            return b"[\n    %b\n  ]" % b",\n    ".join([to_json(each, ensure_ascii=True) for each in value])
+        return to_json(value, ensure_ascii=True)
 
-    return "{\n" + ",\n".join(f"  {encode(key)}: {field(value)}" for key, value in document.items()) + "\n}\n"
+    fields = (b"  %b: %b" % (field(key), field(value)) for key, value in document.items())
+    return (b"{\n%b\n}\n" % b",\n".join(fields)).decode()
 
 
 def write_text(path: Path, text: str) -> None:

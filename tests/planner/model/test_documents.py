@@ -1,0 +1,122 @@
+"""Files as people save them, and the limits on what is read."""
+
+import json
+
+import pytest
+
+import planner
+from api.examples import GRAPH
+from planner.model.documents import MAX_JSON_BYTES, MAX_NESTING, dumps, parse_json
+from planner.model.schema import MAX_OPS
+
+TEXT = json.dumps(GRAPH, indent=2).replace('"h"', '"größe"')
+
+
+@pytest.fixture
+def plan_of(tmp_path):
+    def plan(data):
+        (path := tmp_path / "graph.json").write_bytes(data if isinstance(data, bytes) else data.encode())
+        return dumps(planner.propagate(path))
+
+    return plan
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_encodings_and_line_ends_change_nothing(plan_of, encoding, newline):
+    for text in (TEXT, json.dumps(json.loads(plan_of(TEXT)), indent=1, ensure_ascii=False)):
+        assert plan_of(text.replace("\n", newline).encode(encoding)) == plan_of(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "dtype"),
+    [
+        ("bf16", "bfloat16"),
+        ("BFloat16", "bfloat16"),
+        ("fp32", "float32"),
+        ("FP16", "float16"),
+        ("torch.float16", "float16"),
+        ("np.Float64", "float64"),
+    ],
+)
+def test_dtype_spellings(plan_of, spelling, dtype):
+    spelled, canonical = (TEXT.replace('"role"', f'"dtype": "{each}", "role"') for each in (spelling, dtype))
+    assert plan_of(spelled) == plan_of(canonical)
+    assert f'"dtype":"{dtype}"' in plan_of(spelled)
+
+
+@pytest.mark.parametrize(
+    ("whole", "spelled"),
+    [("256", "256.0"), ("256", "2.56e2"), ("32", "32.0"), (" 4\n", " 4.0\n"), ("-1", "-1.0")],
+)
+def test_a_whole_number_may_be_written_as_a_float(plan_of, whole, spelled):
+    assert whole in TEXT
+    assert plan_of(TEXT.replace(whole, spelled)) == plan_of(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (TEXT.replace('"dims":', '// sizes\n"dims":'), r"graph.json:12:3 .* no comments"),
+        ("/* mine */" + TEXT, "no comments"),
+        (TEXT + "# the end", "no comments"),
+        (TEXT.replace("32", "32,"), "trailing comma"),
+        (TEXT.replace("256\n", "256,\n"), "trailing comma"),
+        (TEXT.replace('"batch": 32', '"batch": 32, "batch": 8'), "'batch' occurs twice"),
+        (TEXT.replace('"', "'"), "double quotes"),
+        (TEXT[:200], "cut off"),
+        (TEXT.replace("256", "256.5"), "256.5"),
+        (TEXT.replace("256", "9" * 5000), "digits"),
+        (TEXT.encode("cp1252"), "UTF-8"),
+        (TEXT.replace("größe", "\\ud800"), "UTF-8"),
+        ("\n", "empty"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
+    ],
+    ids=lambda value: value[:20] if len(value) < 60 else "",
+)
+def test_the_message_names_the_cause(plan_of, data, words):
+    with pytest.raises(planner.PlannerError, match=words):
+        plan_of(data)
+
+
+def test_numbers_that_are_not_finite_become_the_formats_strings():
+    assert parse_json(b"[Infinity, -Infinity, NaN, 1e999, 0.5]", "x") == ["inf", "-inf", "nan", "inf", 0.5]
+
+
+def test_dumps_is_ascii_and_loses_nothing():
+    document = {"a": [{"name": "größe \U0001f600\n"}, {}], "b": [1e-7, 1 / 3, 2**80, 1e22, None], "c": []}
+    assert dumps(document).isascii() and json.loads(dumps(document)) == document
+
+
+def test_nesting_up_to_the_limit():
+    def nested(depth):
+        return '{"a":' * (depth - 1) + "[1]" + "}" * (depth - 1)
+
+    assert parse_json(nested(MAX_NESTING), "x")
+    for depth in (MAX_NESTING + 1, 100_000):
+        with pytest.raises(planner.PlannerError, match="nests deeper"):
+            parse_json(nested(depth), "x")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"ops": GRAPH["ops"][:1] * (MAX_OPS + 1)},
+        {"mesh": [1] * 9},
+        {"mesh": [2**10, 2**10 + 1]},
+        {"tensors": [{"name": "x", "shape": [1] * 17}], "ops": [], "outputs": []},
+        {"tensors": [{"name": "x", "shape": [2**40] * 3}], "ops": [], "outputs": []},
+    ],
+    ids=["ops", "mesh dims", "devices", "rank", "elements"],
+)
+def test_past_a_limit(fields):
+    with pytest.raises(planner.PlannerError, match="limit") as refusal:
+        planner.propagate(GRAPH | fields)
+    assert refusal.value.code == "too_large"
+
+
+def test_a_file_past_the_limit(tmp_path):
+    with open(path := tmp_path / "graph.json", "wb") as file:
+        file.truncate(MAX_JSON_BYTES + 1)  # sparse
+    with pytest.raises(planner.PlannerError, match="over the limit"):
+        planner.load(path)
