@@ -1,6 +1,8 @@
 """Every failure as the error object, with its HTTP status."""
 
+import json
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
@@ -8,7 +10,6 @@ from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
 from planner import PlannerError
-from planner.model.documents import dumps
 
 _STATUS = {
     "unauthorized": 401,
@@ -26,7 +27,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 async def _refusal(_: Request, error: PlannerError) -> Response:
     status = _STATUS.get(error.code, 422)
-    return Response(dumps(error.to_json()), status, _HEADERS.get(status), "application/json")
+    return Response(json.dumps(error.to_json()), status, _HEADERS.get(status), "application/json")
 
 
 async def _bad_parameter(request: Request, error: RequestValidationError) -> Response:
@@ -38,8 +39,12 @@ async def _bad_parameter(request: Request, error: RequestValidationError) -> Res
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     status, path = HTTPStatus(error.status_code), request.url.path
     message = f"{request.method} {path}: {status.phrase.lower()}. /openapi.json lists the routes."
-    body = dumps(PlannerError(status.name.lower(), message, path).to_json())
+    body = json.dumps(PlannerError(status.name.lower(), message, path).to_json())
     return Response(body, status, error.headers, "application/json")
 
 
-HANDLERS = {PlannerError: _refusal, RequestValidationError: _bad_parameter, HTTPException: _no_such_route}
+HANDLERS: dict[Any, Any] = {
+    PlannerError: _refusal,
+    RequestValidationError: _bad_parameter,
+    HTTPException: _no_such_route,
+}

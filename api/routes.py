@@ -1,5 +1,6 @@
 """The routes under /v1."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -22,7 +23,7 @@ def _json(text: bytes) -> Response:
     return Response(text, media_type="application/json")
 
 
-def _post(path: str, answer: Any, takes: dict[str, Any], **more: Any) -> Any:
+def _post(path: str, answer: type | None, takes: dict[str, Any], **more: Any) -> Callable[[Any], object]:
     return router.post(path, response_model=answer, responses=refusals(), openapi_extra=takes, **more)
 
 
@@ -59,7 +60,7 @@ async def convert(request: Request) -> Response:
     return _json(await run(request, jobs.convert, query(request, UploadQuery).filename))
 
 
-@_post("/report", None, takes(PlanSpec))
+@_post("/report", None, takes(PlanSpec), response_class=HTMLResponse)
 async def report(request: Request) -> Response:
     """A plan as one self-contained HTML page."""
     query(request, Strict)

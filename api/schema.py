@@ -42,13 +42,17 @@ class ErrorAnswer(BaseModel):
 
 class Verdict(BaseModel):
     ok: bool
-    failures: list[Any]
-    unchecked: list[Any]
-    notes: list[str] = []
+    failures: list[Notice]
+    unchecked: list[Notice]
+    notes: list[str]
 
 
 class Health(BaseModel):
     status: Literal["ok"] = "ok"
+
+
+def _json(model: type[BaseModel]) -> dict[str, Any]:
+    return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model.__name__)}}}
 
 
 def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -61,14 +65,15 @@ def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
         504: "Past the time limit.",
     }
     return {
-        status: {"model": ErrorAnswer, "description": meanings[status]} for status in statuses or meanings
+        status: {"content": _json(ErrorAnswer), "description": meanings[status]}
+        for status in statuses or meanings
     }
 
 
 def takes(body: type[BaseModel] | None, query: type[BaseModel] = Strict) -> dict[str, Any]:
     """A route's `openapi_extra`. Without a model, the body is a file."""
     content = (
-        {"application/json": {"schema": {"$ref": _REFERENCE.format(model=body.__name__)}}}
+        _json(body)
         if body
         else {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
     )
@@ -80,14 +85,16 @@ def takes(body: type[BaseModel] | None, query: type[BaseModel] = Strict) -> dict
 
 
 def with_bodies(document: dict[str, Any]) -> dict[str, Any]:
-    """Add the models that `takes` refers to, each with a working example."""
+    """Add the models that `takes` and `refusals` refer to, and give each body a working example."""
     plan = json.loads(jobs.propagate(json.dumps(examples.GRAPH).encode(), Options()))
     bodies: dict[type[BaseModel], Any] = {
         GraphSpec: examples.GRAPH,
         PlanSpec: plan,
         InferRequest: examples.ONE_OP,
     }
-    _, models = models_json_schema([(model, "validation") for model in bodies], ref_template=_REFERENCE)
+    _, models = models_json_schema(
+        [(model, "validation") for model in (*bodies, ErrorAnswer)], ref_template=_REFERENCE
+    )
     document["components"]["schemas"] |= models["$defs"]
     by_reference = {_REFERENCE.format(model=model.__name__): example for model, example in bodies.items()}
     for path in document["paths"].values():

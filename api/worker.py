@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 
 from api import examples, jobs
 from planner import PlannerError
@@ -36,13 +37,12 @@ def main() -> None:
 
     jobs.propagate(json.dumps(examples.GRAPH).encode(), Options())  # builds the validators before any client
     gc.freeze()
-    while sys.stdin.buffer.peek(1):
-        job = pickle.load(sys.stdin.buffer)
-        gc.disable()  # cycles are collected once the answer has left
-        pickle.dump(answer(job), answers)
-        answers.flush()
-        del job
-        gc.collect()
+    gc.disable()  # cycles are collected once the answer has left
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            pickle.dump(answer(pickle.load(sys.stdin.buffer)), answers)
+            answers.flush()
+            gc.collect()
 
 
 if __name__ == "__main__":
