@@ -1,12 +1,7 @@
-"""A plan, shown to people."""
+"""A plan, shown to people: `explain` and `diff` give documents, and `render` gives a web page."""
 
-from html import escape
-from typing import Any
+from planner.report.comparison import diff
+from planner.report.explanation import explain
+from planner.report.webpage import render
 
-from planner.plan.reading import plan_spec
-
-
-def render(document: Any) -> str:
-    """The plan as one self-contained HTML page."""
-    summary = plan_spec(document).summary.model_dump_json(indent=2)
-    return f"<!doctype html><html lang=en><title>Plan</title><pre>{escape(summary)}</pre></html>"
+__all__ = ["diff", "explain", "render"]

@@ -1,0 +1,72 @@
+"""`explain`, `diff` and `report`."""
+
+import json
+import re
+from typing import Annotated
+
+import typer
+
+from planner.cli.common import AsJson, Output, PlanFile, deliver, read_model
+from rules.errors import PlannerError
+
+app = typer.Typer()
+
+
+@app.command()
+def explain(
+    plan: PlanFile,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A tensor, an op or a module.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a plan on one screen, or why one tensor, op or module lies as it does."""
+    from planner import report
+    from planner.cli import screens
+
+    found = report.explain(read_model(plan), name)
+    if as_json:
+        print(json.dumps(found))
+    else:
+        screens.show(screens.overview(found) if name is None else screens.details(found))
+
+
+@app.command()
+def diff(
+    before: Annotated[str, typer.Argument(metavar="A", help="The plan to compare with.")],
+    after: Annotated[str, typer.Argument(metavar="B", help="The new plan.")],
+    fail_over: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PERCENT", help="Exit 1 if B's step time or peak memory is over A's by more, as in 5%."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the placements, collectives, time and memory that differ between two plans."""
+    from planner import report
+    from planner.cli import screens
+
+    percent = None if fail_over is None else _percent(fail_over)
+    changes = report.diff(read_model(before), read_model(after), percent)
+    if as_json:
+        print(json.dumps(changes))
+    else:
+        screens.show(screens.changes(changes))
+    if changes["regressions"]:
+        raise typer.Exit(1)
+
+
+@app.command()
+def report(plan: PlanFile, output: Output = None) -> None:
+    """Write a plan as one HTML page that works offline."""
+    from planner.report import render
+
+    deliver(render(read_model(plan)), output)
+
+
+def _percent(text: str) -> float:
+    """A bare 0.05 could mean 5% or 0.05%, so only 0 and numbers from 1 up may go without the sign."""
+    match = re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*(%?)\s*", text)
+    if not match or (0 < float(match[1]) < 1 and not match[2]):
+        message = f"--fail-over {text!r} should be a percentage, as in --fail-over 5%."
+        raise PlannerError("bad_option", message, "fail-over")
+    return float(match[1])

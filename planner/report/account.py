@@ -1,0 +1,119 @@
+"""A plan document, read once for everything that is told about it."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from planner.model.documents import Document
+from planner.model.graph import Node, Tensor
+from planner.model.schema import PlanSpec
+from planner.plan.memory import Memory, measure
+from planner.plan.plan import Reshard
+from planner.plan.reading import read_plan
+from planner.report.causes import Causes
+from planner.report.clashes import site
+from planner.report.outline import Outline, grouped
+from planner.report.trials import Trials, communicates
+from planner.report.words import axis_names
+from rules.errors import PlannerError
+
+_OPS_PLANNED_AGAIN = 80_000
+_FEWEST_TRIES, _MOST_TRIES = 2, 60
+
+
+class Account:
+    def __init__(self, document: Any) -> None:
+        self.document, self.plan = document, read_plan(document)
+        self.graph, self.mesh = self.plan.graph, self.plan.graph.mesh
+        assert isinstance(self.graph.spec, PlanSpec)
+        self.spec: PlanSpec = self.graph.spec
+        self.summary = self.spec.summary
+        self.searched = self.spec.options.get("command") == "auto"
+        self.outline = Outline(self.plan)
+        self.op_time = {node: op.time_us for node, op in zip(self.graph.nodes, self.spec.ops, strict=True)}
+        self._reasons = {(each.tensor, *each.consumers[:1]): each.reason for each in self.spec.reshards}
+
+    @cached_property
+    def causes(self) -> Causes:
+        return Causes(self.plan, self.searched)
+
+    @cached_property
+    def trials(self) -> Trials:
+        """It makes no tries for a searched plan: its pins alone would not give it again."""
+        tries = min(max(_OPS_PLANNED_AGAIN // (len(self.graph.nodes) + 1), _FEWEST_TRIES), _MOST_TRIES)
+        return Trials(self.document, self.outline, self.spec.options, 0 if self.searched else tries)
+
+    @cached_property
+    def memory(self) -> Memory:
+        try:
+            return measure(self.plan)
+        except KeyError:
+            message = (
+                "the plan uses a tensor in a placement that no reshard makes. `planner verify` tells which."
+            )
+            raise PlannerError("bad_plan", message, "plan") from None
+
+    @property
+    def budget(self) -> int:
+        given = self.spec.options.get("memory")
+        return given if isinstance(given, int) and given > 0 else self.plan.prices.cluster.usable_bytes
+
+    @cached_property
+    def weights(self) -> list[list[Tensor]]:
+        """The parameters, with like ones together."""
+        return self.alike(self.graph.parameters)
+
+    @cached_property
+    def reshards(self) -> list[list[Reshard]]:
+        """Those that communicate, with like ones together, the costliest first."""
+        groups = grouped(
+            filter(communicates, self.plan.reshards),
+            lambda each: (self.outline.slot[each.tensor], each.source, each.steps, self.phase(each)),
+        )
+        return sorted(groups, key=lambda group: -sum(each.time_us for each in group))
+
+    def alike(self, tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+        """In the order in which the model uses them."""
+        ordered = sorted(tensors, key=self._rank.__getitem__)
+        return grouped(ordered, lambda each: (self.outline.slot[each], each.type, self.plan.held[each]))
+
+    @cached_property
+    def _rank(self) -> dict[Tensor, int]:
+        return {item: rank for rank, item in enumerate(self.outline.home) if isinstance(item, Tensor)}
+
+    def phase(self, reshard: Reshard) -> str:
+        node = site(self.plan, reshard)
+        return node.phase if node else "forward"
+
+    def reason(self, reshard: Reshard) -> str:
+        return self._reasons[reshard.tensor.name, *(node.name for node in reshard.consumers[:1])]
+
+    def route(self, reshard: Reshard) -> str:
+        return ", ".join(
+            f"{step.collective} over {axis_names(self.mesh, step.axes)}" for step in reshard.steps
+        )
+
+    def placement(self, tensor: Tensor) -> str:
+        return self.plan.held[tensor].describe(self.mesh)
+
+    def local_bytes(self, tensors: Iterable[Tensor]) -> int:
+        return sum(self.plan.prices.local_bytes(tensor.type, self.plan.held[tensor]) for tensor in tensors)
+
+    def compute_us(self, nodes: Iterable[Node]) -> float:
+        return sum(map(self.op_time.__getitem__, nodes))
+
+    def reshard_row(self, group: Sequence[Reshard]) -> Document:
+        """Its bytes and time are those of the whole group."""
+        first = group[0]
+        return {
+            "label": self.outline.label([each.tensor for each in group]),
+            "tensor": first.tensor.name,
+            "count": len(group),
+            "phase": self.phase(first),
+            "from": first.source.describe(self.mesh),
+            "to": first.target.describe(self.mesh),
+            "route": self.route(first),
+            "bytes": sum(each.bytes for each in group),
+            "time_us": sum(each.time_us for each in group),
+            "reason": self.reason(first),
+        }

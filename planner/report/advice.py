@@ -1,0 +1,160 @@
+"""What is worth changing. Each check speaks only when a good share of the memory or the time is at stake."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from planner.model.graph import Node
+from planner.model.units import format_bytes, format_us
+from planner.report.account import Account
+from planner.report.clashes import with_split
+from planner.report.outline import grouped
+from planner.report.trials import Trial
+from planner.report.words import axis_names, share
+from rules.sizes import elements
+
+_LARGE_BYTES = 2**20
+_LARGE_ELEMENTS = 2**18
+"""An op on less takes about as long when it is split."""
+_WORTH = 0.1
+"""The share of a device's parameters, or of the step, from which something is worth a word."""
+
+
+class Advice(NamedTuple):
+    code: str
+    message: str
+    where: str
+    trial: Trial | None = None
+
+
+def advise(account: Account) -> list[Advice]:
+    checks = (_over_budget, _idle_axes, _warnings, _replicated_weights, _uneven_work, _repeated_work)
+    return [advice for check in checks for advice in check(account)]
+
+
+def _warnings(account: Account) -> Iterator[Advice]:
+    for warning in account.graph.warnings:
+        fix = " Choose a size for that mesh dim that divides them." * (warning.code == "indivisible")
+        yield Advice(warning.code, warning.message + fix, warning.where)
+
+
+def _over_budget(account: Account) -> Iterator[Advice]:
+    memory, options = account.summary.memory, account.spec.options
+    if memory.peak <= account.budget:
+        return
+    state = memory.parameters + memory.gradients + memory.optimizer
+    if 2 * state > memory.peak:
+        fix = f"The weights and their state take {format_bytes(state)}: split them over more mesh dims"
+    elif (
+        memory.peak - state > 2 * memory.activations and options.get("train") and not options.get("regather")
+    ):
+        fix = "Most of it is short-lived or resharded copies: --regather frees gathered weights after use"
+    else:
+        recompute = "use --recompute full, or " * (
+            options.get("recompute") == "none" and bool(memory.gradients)
+        )
+        fix = f"Most of it is activations: {recompute}make the batch smaller or split it further"
+    yield Advice(
+        "over_budget",
+        f"The plan does not fit: it needs {format_bytes(memory.peak)} a device, and the budget is"
+        f" {format_bytes(account.budget)}. {fix}. `planner auto` searches for a plan that fits.",
+        "memory",
+    )
+
+
+def _axes(account: Account, used: bool) -> list[int]:
+    busy = {axis for placement in set(account.plan.held.values()) for axis in placement.axes}
+    busy.update(axis for layout in account.plan.layouts.values() for axis in sum(layout.strategy.splits, ()))
+    return [axis for axis, size in enumerate(account.mesh.shape) if size > 1 and (axis in busy) == used]
+
+
+def _idle_axes(account: Account) -> Iterator[Advice]:
+    for axis in _axes(account, used=False):
+        name = axis_names(account.mesh, [axis])
+        fix = "Use fewer devices" if account.searched else "Pin the batch or a weight to it, or drop it"
+        message = (
+            f"Nothing uses {name}, so its {account.mesh.shape[axis]} devices all do the same work. {fix}."
+        )
+        yield Advice("unused_mesh_dim", message, "mesh")
+
+
+def _replicated_weights(account: Account) -> Iterator[Advice]:
+    mesh, held, total = account.mesh, account.plan.held, account.summary.memory.parameters
+    large = [
+        group
+        for group in account.weights
+        if mesh.size(held[group[0]].split_axes) == 1 < mesh.devices
+        and account.local_bytes(group[:1]) >= _LARGE_BYTES
+    ]
+    large.sort(key=lambda group: -account.local_bytes(group))
+    taken = sum(map(account.local_bytes, large))
+    if not large or taken < _WORTH * total or account.searched:  # the search has weighed splitting them
+        return
+    first = large[0][0]
+    splits = sorted(
+        (-mesh.shape[axis], -axis, -extent, dim)
+        for axis in range(len(mesh.shape))
+        for dim, extent in enumerate(first.type.shape)
+        if isinstance(extent, int) and extent >= mesh.shape[axis] > 1
+    )
+    trials = account.trials.run(
+        {first: with_split(held[first], dim, -axis)} for _, axis, _, dim in splits[:2]
+    )
+    lighter = [trial for trial in trials if trial.peak < account.summary.memory.peak]
+    others = f" and {sum(map(len, large[1:]))} more large parameters" * (len(large) > 1)
+    yield Advice(
+        "replicated_parameters",
+        f"Every device holds all of {account.outline.label(large[0])}{others}: {format_bytes(taken)},"
+        f" or {share(taken, total)} of its parameters. Split them to free memory.",
+        first.name,
+        min(lighter, key=lambda trial: trial.step_time_us, default=None),
+    )
+
+
+def _uneven_work(account: Account) -> Iterator[Advice]:
+    mesh = account.mesh
+
+    def unevenness(node: Node) -> tuple[int, tuple[int, ...]] | None:
+        factors = zip(node.signature.sizes, account.plan.layouts[node].strategy.splits, strict=True)
+        split = ((size, axes) for size, axes in factors if axes and isinstance(size, int))
+        return next(((size, axes) for size, axes in split if -size % mesh.size(axes) > _WORTH * size), None)
+
+    for nodes in grouped(account.graph.nodes, unevenness):
+        time = account.compute_us(nodes)
+        if (found := unevenness(nodes[0])) and time >= _WORTH * account.summary.step_time_us:
+            size, pieces = found[0], mesh.size(found[1])
+            yield Advice(
+                "uneven_split",
+                f"A size of {size} does not divide over the {pieces} devices of {axis_names(mesh, found[1])}: the"
+                f" busiest gets {-(-size // pieces)}, and the others wait, in {nodes[0].name} and {len(nodes) - 1:,}"
+                f" more ops that take {format_us(time)}. Choose sizes that divide.",
+                nodes[0].name,
+            )
+
+
+def _repeated_work(account: Account) -> Iterator[Advice]:
+    mesh, step = account.mesh, account.summary.step_time_us
+    for axis in _axes(account, used=True):
+        repeated = [
+            node
+            for node, layout in account.plan.layouts.items()
+            if axis not in sum(layout.strategy.splits, ())
+            and any(elements(t.type.shape) >= _LARGE_ELEMENTS for t in node.inputs + node.outputs)
+        ]
+        time = account.compute_us(repeated)
+        if not time or time < _WORTH * step:
+            continue
+        by_type = sorted(grouped(repeated, lambda node: node.type), key=account.compute_us, reverse=True)
+        name, types = axis_names(mesh, [axis]), [nodes[0].type for nodes in by_type[:3]]
+        costliest = max(by_type[0], key=account.op_time.__getitem__).name
+        if account.searched:
+            fix = "The search found no split of it that pays for its communication."
+        elif types[0] in ("adamw", "sgd"):
+            fix = f"Split the parameters over {name} too (FSDP), and each device updates only its piece."
+        else:
+            fix = f"Pin a tensor of {costliest} to {name} to divide it, or let `planner auto` choose."
+        yield Advice(
+            "repeated_work",
+            f"All {mesh.shape[axis]} devices along {name} repeat {format_us(time)} of work,"
+            f" {share(time, step)} of the step, mostly {', '.join(types)}. {fix}",
+            costliest,
+        )

@@ -1,0 +1,40 @@
+// The headline figures and the advice; then everything else is started.
+
+function showFigures() {
+  const { step_time_us: step, comm_time_us: communication, lower_bound_us: bound, memory } = summary;
+  const figure = (name, value, note, classes = "") => h(`div.card.${classes}`, {}, h("dt", {}, name), h("dd", {}, value), h("dd.muted", {}, note));
+  const kinds = Object.entries(summary.collectives);
+  const over = memory.peak > overview.budget;
+  fill(
+    $("#figures"),
+    figure("Step time", duration(step), `compute ${duration(summary.compute_time_us)}${bound ? ` · lower bound ${duration(bound)}` : ""}`),
+    figure("Communication", duration(communication), `${percent(communication, step)} of the step · ${size(summary.comm_bytes)} sent by a device`),
+    figure("Collectives", count(sum(kinds, ([, number]) => number)), kinds.map(([kind, number]) => `${count(number)} ${kind}`).join(" · ") || "nothing is sent"),
+    figure("Peak memory", size(memory.peak), `${over ? "does not fit" : "fits"}: ${percent(memory.peak, overview.budget)} of ${size(overview.budget)}`, over ? "over" : ""),
+  );
+}
+
+function showAdvice() {
+  const withCommands = (text) => text.split(/`(planner \w+)`/).map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
+  const entry = ({ message, where, fix }) =>
+    h("li", {}, h("p", {}, withCommands(message), " ", named.has(where) && link(named.get(where), "Show")), fix && fixDetails(fix));
+  fill($("#advice ul"), overview.advice.map(entry));
+  $("#advice").hidden = !overview.advice.length;
+}
+
+/** The costliest reshard of the forward pass is the likeliest question; else the largest weight. */
+function firstSelection() {
+  const heaviest = overview.weights.toSorted((a, b) => b.bytes - a.bytes)[0];
+  const costliest = plan.remedies.map((remedy) => remedy.reshards[0]).find((reshard) => reshard.phase === "forward");
+  return costliest ?? named.get(heaviest?.tensor) ?? tensors[0];
+}
+
+fill($("#subtitle"), overview.subtitle.replaceAll("; ", " · "));
+showFigures();
+showAdvice();
+startGraph();
+showMemory();
+showTime();
+showTables();
+if (tensors.length) select(firstSelection(), { keepFocus: true });
+graph.element.scrollTop = 0;

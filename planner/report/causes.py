@@ -1,0 +1,162 @@
+"""Why a tensor lies as it does: for each mesh axis, the rule steps that lead to it from a pin."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+from planner.model.graph import Node, Tensor
+from planner.plan.plan import Plan
+from planner.report.words import axis_names
+from rules.placement import Placement
+
+_PENDING = -1
+_COSTS = {(True, True): 0, (True, False): 1, (False, True): 1_000, (False, False): 3_000}
+"""Of a step, by whether it goes forward and whether the plan recorded it. What forces a split is the better cause."""
+_ACROSS_RESHARD = 5_000
+_INHERITED = {
+    "recompute": "a recomputed tensor lies as the original does",
+    "backward": "a gradient is split as its tensor is",
+    "update": "an update lies as its parameter does",
+}
+
+
+class Link(NamedTuple):
+    """`op` brought the axis to `tensor` from `source`. A chain starts at a link with no source."""
+
+    tensor: Tensor
+    op: Node | None
+    source: Tensor | None
+    text: str
+    """It names no tensor or op, so like layers share it."""
+
+
+def dim_of(placement: Placement, axis: int) -> int | None:
+    """The dim that the axis splits, -1 if a reduction is pending over it, and None if it is unused."""
+    if axis in placement.partial:
+        return _PENDING
+    return next((dim for dim, axes in enumerate(placement.dims) if axis in axes), None)
+
+
+def operands(plan: Plan, node: Node) -> Iterator[tuple[Tensor, Placement]]:
+    """Its inputs and outputs, as it reads and writes them."""
+    layout = plan.layouts[node]
+    yield from ((tensor, layout.inputs[slot]) for slot, tensor in node.reads())
+    yield from zip(node.outputs, layout.outputs, strict=True)
+
+
+class Causes:
+    """The causes that the plan recorded come first. The ops' layouts bridge their gaps and break their cycles."""
+
+    def __init__(self, plan: Plan, searched: bool) -> None:
+        self.plan, self.searched = plan, searched
+        self._touching: defaultdict[Tensor, list[Node]] = defaultdict(list)
+        self._derived: defaultdict[str | None, list[Tensor]] = defaultdict(list)
+        self._operands = {node: list(operands(plan, node)) for node in plan.graph.nodes}
+        for node, own in self._operands.items():
+            for tensor, _ in own:
+                self._touching[tensor].append(node)
+        for tensor in plan.graph.tensors.values():
+            if not tensor.producer or tensor.producer.phase != "forward":
+                self._derived[tensor.origin].append(tensor)
+        self._links = [self._spread(axis) for axis in range(len(plan.graph.mesh.shape))]
+
+    def link(self, tensor: Tensor, axis: int) -> Link:
+        """The last step of the tensor's chain or, where no pin brought the axis, what did or did not."""
+        return self._links[axis].get(tensor) or self._unpinned(tensor, axis)
+
+    def chain(self, tensor: Tensor, axis: int) -> list[Link]:
+        links = [self.link(tensor, axis)]
+        while source := links[-1].source:
+            links.append(self.link(source, axis))
+        return links[::-1]
+
+    def allies(self, pinned: Tensor, axis: int) -> list[Tensor]:
+        """The pins that use the axis together with this one, with no reshard between them."""
+        held, reached, waiting = self.plan.held, {pinned: None}, [pinned]
+        while waiting:
+            tensor = waiting.pop()
+            for node in self._touching[tensor]:
+                joined = [
+                    other
+                    for other, placement in self._operands[node]
+                    if dim_of(placement, axis) == dim_of(held[other], axis) is not None
+                ]
+                if node.phase == "forward" and tensor in joined:
+                    waiting += [other for other in joined if other not in reached]
+                    reached |= dict.fromkeys(joined)
+        return [tensor for tensor in reached if tensor.pin and axis in tensor.pin.placement.axes]
+
+    def _spread(self, axis: int) -> dict[Tensor, Link]:
+        """The cheapest paths from the pins."""
+        links: dict[Tensor, Link] = {}
+        order = count()
+        queue = [
+            (0, next(order), Link(tensor, None, None, "pinned"))
+            for tensor in self.plan.held
+            if tensor.pin and axis in tensor.pin.placement.axes
+        ]
+        while queue:
+            cost, _, link = heapq.heappop(queue)
+            if links.setdefault(link.tensor, link) is link:
+                for more, onward in self._onward(link.tensor, axis, links):
+                    heapq.heappush(queue, (cost + more, next(order), onward))
+        return links
+
+    def _onward(self, source: Tensor, axis: int, known: dict[Tensor, Link]) -> Iterator[tuple[int, Link]]:
+        held, lies = self.plan.held, dim_of(self.plan.held[source], axis)
+        for tensor in self._derived.get(source.name, ()):
+            if lies != _PENDING and dim_of(held[tensor], axis) == lies:
+                phase = tensor.producer.phase if tensor.producer else "backward"
+                yield 0, Link(tensor, tensor.producer, source, _INHERITED[phase])
+        for node in () if self.searched else self._touching[source]:
+            dims = {tensor: dim_of(placement, axis) for tensor, placement in self._operands[node]}
+            given = dims[source]
+            for tensor, taken in dims.items() if given is not None else ():
+                if taken is None or tensor in known or axis not in held[tensor].axes:
+                    continue
+                if node.phase == "forward" or tensor.producer is node:
+                    recorded = self.plan.causes.get(tensor, {}).get(axis) == (node, source)
+                    cost = _COSTS[tensor.producer is node, recorded] + _ACROSS_RESHARD * (given != lies)
+                    text = self._step(node, source, tensor, given, taken)
+                    resharded = ", and a reshard follows" * (taken != dim_of(held[tensor], axis))
+                    yield cost, Link(tensor, node, source, text + resharded)
+
+    def _step(self, node: Node, source: Tensor, tensor: Tensor, given: int, taken: int) -> str:
+        if given == taken == _PENDING:
+            return f"{node.type} is linear, so the reduction stays pending"
+        if taken == _PENDING:
+            return f"{node.type} reduces over the split dim, so each device has a partial result"
+        if given == _PENDING:
+            return f"{node.type} splits its dim {taken} to leave that reduction pending"
+        if tensor.producer is node and given == taken:
+            return f"{node.type} keeps the split on dim {given}"
+        if tensor.producer is node:
+            return f"{node.type} carries the split from dim {given} to dim {taken}"
+        whose = "its output" if source.producer is node else "its other operand"
+        return f"{node.type} needs dim {taken} split like dim {given} of {whose}"
+
+    def _unpinned(self, tensor: Tensor, axis: int) -> Link:
+        plan, node = self.plan, next(iter(self._touching[tensor]), None)
+        name = axis_names(plan.graph.mesh, [axis])
+        if axis in plan.held[tensor].axes:
+            chooser = "the search chose this" if self.searched else "no pin leads here; it was cheapest"
+            splits = node and axis in sum(plan.layouts[node].strategy.splits, ())
+            how = f": {node.type} divides its work over {name}" if node and splits else ""
+            return Link(tensor, node, None, chooser + how)
+        if tensor.pin and not tensor.pin.open:
+            text = f"its pin does not use {name}"
+        elif node and any(
+            each is tensor and axis in at.axes for each, at in self._operands[node] if each.producer is node
+        ):
+            text = f"{node.type} writes it in parts over {name}, and a reshard makes it whole"
+        elif self.searched:
+            text = f"the search chose not to split it over {name}"
+        elif node and any(axis in placement.axes for _, placement in self._operands[node]):
+            text = f"{node.type} divides its work over {name}, and each device needs all of this tensor"
+        elif node and any(axis in plan.held[other].axes for other, _ in self._operands[node]):
+            text = f"{node.type} does not use {name}: a reshard takes it off an operand first"
+        else:
+            text = f"no pin's split over {name} reaches it"
+        return Link(tensor, node, None, text)

@@ -1,0 +1,108 @@
+"""What changed between two plans."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from planner.cost.moves import LOCAL
+from planner.model.documents import Document
+from planner.plan.plan import Reshard
+from planner.report.account import Account
+from planner.report.outline import grouped
+from rules.errors import PlannerError
+
+_GUARDED = ("step_time_us", "peak")
+"""The figures that `--fail-over` watches."""
+
+
+def diff(before: Any, after: Any, fail_over: float | None = None) -> Document:
+    """Tensors are matched by name, and mesh dims too where they have names."""
+    old, new = _account(before, "the first plan"), _account(after, "the second plan")
+    names = (old.graph.tensors.keys(), new.graph.tensors.keys())
+    figures = _pairs(_figures(old), _figures(new), 0)
+    return {
+        "settings": {
+            key: pair
+            for key, pair in _pairs(_settings(old), _settings(new), None).items()
+            if pair["before"] != pair["after"]
+        },
+        "figures": figures,
+        "regressions": [
+            key
+            for key in _GUARDED
+            if fail_over is not None
+            and 100 * figures[key]["after"] > (100 + fail_over) * figures[key]["before"]
+        ],
+        "collectives": _pairs(_collectives(old), _collectives(new), {"count": 0, "bytes": 0, "time_us": 0}),
+        "placements": list(_placements(old, new)),
+        "reshards_removed": _only_in(old, new),
+        "reshards_added": _only_in(new, old),
+        "tensors_removed": sorted(names[0] - names[1]),
+        "tensors_added": sorted(names[1] - names[0]),
+    }
+
+
+def _account(document: Any, subject: str) -> Account:
+    try:
+        return Account(document)
+    except PlannerError as error:
+        raise error.at(subject, error.where) from None
+
+
+def _pairs(before: Document, after: Document, absent: Any) -> Document:
+    return {
+        key: {"before": before.get(key, absent), "after": after.get(key, absent)} for key in before | after
+    }
+
+
+def _settings(account: Account) -> Document:
+    cluster = account.plan.prices.cluster.model_dump(mode="json")
+    return {
+        "mesh": str(account.mesh),
+        **{f"dim {name}": size for name, size in account.spec.dims.items()},
+        **account.spec.options,
+        **{f"cluster {key}": value for key, value in cluster.items()},
+    }
+
+
+def _figures(account: Account) -> Document:
+    summary = account.summary.model_dump()
+    times = {key: summary[key] for key in ("step_time_us", "compute_time_us", "comm_time_us", "comm_bytes")}
+    return times | {"peak": summary["memory"]["peak"]} | summary["memory"]
+
+
+def _collectives(account: Account) -> Document:
+    steps = (
+        step for reshard in account.plan.reshards for step in reshard.steps if step.collective not in LOCAL
+    )
+    return {
+        alike[0].collective: {
+            "count": len(alike),
+            "bytes": sum(step.bytes for step in alike),
+            "time_us": sum(step.time_us for step in alike),
+        }
+        for alike in grouped(steps, lambda step: step.collective)
+    }
+
+
+def _placements(old: Account, new: Account) -> Iterator[Document]:
+    """Pins and parameters come first, since the rest follows from them."""
+    was = {name: old.placement(tensor) for name, tensor in old.graph.tensors.items()}
+    moved = [t for name, t in new.graph.tensors.items() if was.get(name) not in (None, new.placement(t))]
+    groups = [part for group in new.alike(moved) for part in grouped(group, lambda tensor: was[tensor.name])]
+    for group in sorted(groups, key=lambda group: (not group[0].pin, not group[0].role)):
+        yield {
+            "label": new.outline.label(group),
+            "tensors": [tensor.name for tensor in group],
+            "before": was[group[0].name],
+            "after": new.placement(group[0]),
+        }
+
+
+def _only_in(one: Account, other: Account) -> list[Document]:
+    def key(account: Account, reshard: Reshard) -> tuple[str, ...]:
+        ends = (placement.describe(account.mesh) for placement in (reshard.source, reshard.target))
+        return reshard.tensor.name, account.phase(reshard), account.route(reshard), *ends
+
+    theirs = {key(other, each) for group in other.reshards for each in group}
+    groups = ([each for each in group if key(one, each) not in theirs] for group in one.reshards)
+    return sorted((one.reshard_row(group) for group in groups if group), key=lambda row: -row["time_us"])

@@ -1,0 +1,245 @@
+"""What `planner explain` tells, as documents: the whole plan, or one tensor, op or module of it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from planner.cost.moves import LOCAL
+from planner.model.documents import Document
+from planner.model.graph import Node, Tensor
+from planner.plan.plan import Reshard
+from planner.report.account import Account
+from planner.report.advice import advise
+from planner.report.causes import operands
+from planner.report.clashes import Demand, demands, remedy
+from planner.report.outline import Module, grouped
+from planner.report.roles import role
+from planner.report.trials import Trial, communicates
+from planner.report.words import axis_names, counted, folded
+from rules.errors import PlannerError, suggest
+
+
+def explain(document: Any, name: str | None = None) -> Document:
+    """A name may stand for a tensor, an op and a module at once; the answer has a key for each."""
+    account = Account(document)
+    if name is None:
+        return overview(account)
+    graph, outline = account.graph, account.outline
+    aliases = {alias: listed.name for listed in account.spec.tensors for alias in listed.aliases or ()}
+    tensor = graph.tensors.get(name) or graph.tensors.get(aliases.get(name, ""))
+    node = next((node for node in graph.nodes if node.name == name), None)
+    modules = _modules_named(outline.root, name)
+    if not (tensor or node or modules):
+        names = [*graph.tensors, *(each.name for each in graph.nodes), *(m.name for m in outline.root.walk())]
+        message = f"the plan has no tensor, op or module {name!r}.{suggest(name, set(names))}"
+        raise PlannerError("unknown_name", message, name)
+    found: Document = {"searched": account.searched, "summary": account.summary.model_dump(exclude_none=True)}
+    if modules:
+        found["module"] = {"name": folded([module.name for module in modules]), **_parts(account, modules)}
+    if node:
+        found["op"] = _op(account, node)
+    tensors = [tensor] if tensor else node.outputs if node else []
+    found["tensors"] = [_tensor(account, each) for each in tensors]
+    near = [each for each in account.plan.reshards if each.tensor in tensors or node in each.consumers]
+    found["reshards"] = [_reshard(account, each) for each in near]
+    return found
+
+
+def overview(account: Account) -> Document:
+    spec, mesh = account.spec, account.mesh
+    pins = sum(bool(tensor.pin) for tensor in account.plan.held)
+    kind = "Training step" if spec.options.get("train") else "Forward pass"
+    maker = (
+        f"searched, with {counted(pins, 'pin')}"
+        if account.searched
+        else f"propagated from {counted(pins, 'pin')}"
+    )
+    return {
+        "title": f"{kind} on {mesh.devices:,} x {account.plan.prices.cluster.name}",
+        "subtitle": f"mesh {mesh}; {counted(len(spec.ops), 'op')}; {maker}",
+        "searched": account.searched,
+        "summary": account.summary.model_dump(exclude_none=True),
+        "budget": account.budget,
+        "time": _time(account),
+        **_parts(account, [account.outline.root]),
+        "advice": [
+            {"code": code, "message": message, "where": where, "fix": trial and trial.to_json()}
+            for code, message, where, trial in advise(account)
+        ],
+    }
+
+
+def _modules_named(root: Module, name: str) -> list[Module]:
+    """One module, a folded run by its label, or all the members of a list."""
+    modules = list(root.walk())[1:]
+    exact = [module for module in modules if module.name == name]
+    runs = (m.run for m in modules if m.run[0] is m and folded([each.name for each in m.run]) == name)
+    return exact or next(runs, []) or [module for module in modules if module.name.rpartition(".")[0] == name]
+
+
+def _time(account: Account) -> list[Document]:
+    """By type of op and by collective, the longest first. A gradient op counts with its forward op's type."""
+    times: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    for node, time in account.op_time.items():
+        times["compute", node.op.op_type.name].append(time)
+    for step in (step for reshard in account.plan.reshards for step in reshard.steps):
+        if step.collective not in LOCAL:
+            times["collective", f"{step.collective} over {axis_names(account.mesh, step.axes)}"].append(
+                step.time_us
+            )
+    rows = sorted(times.items(), key=lambda row: -sum(row[1]))
+    return [
+        {"kind": kind, "name": name, "count": len(each), "time_us": sum(each)}
+        for (kind, name), each in rows
+        if any(each)
+    ]
+
+
+def _parts(account: Account, modules: Sequence[Module]) -> Document:
+    """The modules, weights and reshards inside these modules."""
+    home, inside = account.outline.home, {each for module in modules for each in module.walk()}
+    weights = ([tensor for tensor in group if home[tensor] in inside] for group in account.weights)
+    reshards = ([each for each in group if home[each.tensor] in inside] for group in account.reshards)
+    return {
+        "modules": _module_rows(account, modules),
+        "weights": [_weight_row(account, group) for group in weights if group],
+        "reshards": [account.reshard_row(group) for group in reshards if group],
+    }
+
+
+def _module_rows(account: Account, modules: Sequence[Module]) -> list[Document]:
+    outline = account.outline
+    reshards: defaultdict[Module, list[Reshard]] = defaultdict(list)
+    weights: defaultdict[Module, list[Tensor]] = defaultdict(list)
+    for reshard in account.plan.reshards:
+        reshards[outline.home[reshard.tensor]].append(reshard)
+    for weight in account.graph.parameters:
+        weights[outline.home[weight]].append(weight)
+
+    def row(label: str, depth: int, count: int, parts: Collection[Module]) -> Document:
+        return {
+            "label": label,
+            "depth": depth,
+            "count": count,
+            "compute_time_us": account.compute_us(node for part in parts for node in part.nodes),
+            "comm_time_us": sum(each.time_us for part in parts for each in reshards[part]),
+            "parameter_bytes": account.local_bytes(each for part in parts for each in weights[part]),
+        }
+
+    def rows(siblings: Sequence[Module], depth: int) -> Iterator[Document]:
+        """`siblings` holds the children of all the layers of a run, so each row is a total over the run."""
+        for alike in grouped(siblings, lambda module: module.run[0].path[-1:]):
+            label = folded(list(dict.fromkeys(m.path[-1] if depth else m.name for m in alike)))
+            label += " (recomputed)" * (len(alike[0].run) > 1 and outline.is_recomputed(alike[0]))
+            yield row(label, depth, len(alike), [part for module in alike for part in module.walk()])
+            yield from rows([child for module in alike for child in module.children], depth + 1)
+
+    if modules[0] is not outline.root:
+        return list(rows(modules, 0))
+    rest = [row("(in no module)", 0, 1, modules)] if outline.root.nodes and outline.root.children else []
+    return [*rows(outline.root.children, 0), *rest]
+
+
+def _weight_row(account: Account, group: Sequence[Tensor]) -> Document:
+    return {
+        "label": account.outline.label(group),
+        "tensor": group[0].name,
+        "count": len(group),
+        "shape": str(group[0].type),
+        "placement": account.placement(group[0]),
+        "role": role(account.plan, group[0]),
+        "bytes": account.local_bytes(group),
+    }
+
+
+def _op(account: Account, node: Node) -> Document:
+    placed = [
+        {
+            "tensor": t.name,
+            "shape": str(t.type),
+            "placement": at.describe(account.mesh),
+            "written": t.producer is node,
+        }
+        for t, at in operands(account.plan, node)
+    ]
+    fields = {
+        "name": node.name,
+        "type": node.type,
+        "phase": node.phase,
+        "module": account.outline.home[node].name,
+    }
+    return {**fields, "time_us": account.op_time[node], "operands": placed}
+
+
+def _tensor(account: Account, tensor: Tensor) -> Document:
+    held, mesh = account.plan.held[tensor], account.mesh
+    return {
+        "name": tensor.name,
+        "shape": str(tensor.type),
+        "dtype": tensor.type.dtype,
+        "placement": account.placement(tensor),
+        "local_shape": str(list(held.local_shape(tensor.type.shape, mesh))),
+        "bytes": account.local_bytes([tensor]),
+        "role": role(account.plan, tensor) if tensor.role == "parameter" else tensor.role,
+        "causes": [_chain(account, tensor, axis) for axis in range(len(mesh.shape))],
+    }
+
+
+def _heading(account: Account, tensor: Tensor, axis: int) -> str:
+    held, name = account.plan.held[tensor], axis_names(account.mesh, [axis])
+    if axis in held.partial:
+        return f"a {held.kind} is pending over {name}"
+    return next(
+        (f"{name} splits dim {d}" for d, axes in enumerate(held.dims) if axis in axes),
+        f"it is replicated over {name}",
+    )
+
+
+def _chain(account: Account, tensor: Tensor, axis: int) -> Document:
+    steps = [
+        {
+            "tensor": link.tensor.name,
+            "placement": account.placement(link.tensor),
+            "op": link.op and link.op.name,
+            "text": link.text,
+        }
+        for link in account.causes.chain(tensor, axis)
+    ]
+    return {
+        "tensor": tensor.name,
+        "mesh_dim": axis,
+        "heading": _heading(account, tensor, axis),
+        "steps": steps,
+    }
+
+
+def verdict(account: Account, reshard: Reshard) -> tuple[str, Trial | None]:
+    """Whether a pin change removes the reshard."""
+    if not communicates(reshard):
+        return "It is local: nothing is sent.", None
+    if account.searched:
+        return "The search chose it, as part of the fastest plan that it found within the budget.", None
+    if not (trial := remedy(account.causes, account.trials, reshard)):
+        if account.trials.cut_short:
+            return "No pin change was found in the tries that a plan of this size gets.", None
+        return "No change to the pins behind it was found that removes it.", None
+    if trial.step_time_us < account.summary.step_time_us:
+        return "This pin change removes it, and the step gets faster.", trial
+    return "This pin change removes it, but the step gets no faster: the reshard pays for itself.", trial
+
+
+def _reshard(account: Account, reshard: Reshard) -> Document:
+    def side(demand: Demand) -> Document:
+        return {
+            "text": demand.text,
+            "placement": demand.placement.describe(account.mesh),
+            "causes": [_chain(account, *lead) for lead in demand.leads],
+        }
+
+    text, trial = verdict(account, reshard)
+    return account.reshard_row([reshard]) | {
+        "consumers": [node.name for node in reshard.consumers],
+        "demands": list(map(side, demands(account.causes, reshard))),
+        "verdict": text,
+        "fix": trial and trial.to_json(),
+    }

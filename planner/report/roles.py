@@ -1,0 +1,52 @@
+"""Each weight's role, in the words that parallel training has for it."""
+
+from collections import defaultdict
+
+from planner.model.graph import Node, Tensor
+from planner.plan.plan import Plan
+from planner.report.words import axis_names
+
+
+def role(plan: Plan, weight: Tensor) -> str:
+    """Such as `column-parallel over tp, FSDP over dp`."""
+    mesh, uses = plan.graph.mesh, _uses(plan, weight)
+    axes: defaultdict[str, list[int]] = defaultdict(list)
+    for axis in sorted(plan.held[weight].split_axes):
+        if mesh.shape[axis] > 1:
+            words = dict.fromkeys(_role_at(plan, node, slot, axis) for node, slot in uses)
+            axes[" and ".join(words) or "split"].append(axis)
+    return ", ".join(f"{word} over {axis_names(mesh, own)}" for word, own in axes.items()) or "replicated"
+
+
+def _uses(plan: Plan, weight: Tensor) -> list[tuple[Node, int]]:
+    """Where it meets an activation, perhaps after a transpose or a cast."""
+    uses, reached, waiting = [], {weight}, [weight]
+    while waiting:
+        for node, slot in plan.graph.readers[waiting.pop()]:
+            if node.phase != "forward":
+                continue
+            if node.outputs[0].is_weight and not node.signature.bounds and not node.signature.flops:
+                waiting += [tensor for tensor in node.outputs if tensor not in reached]
+                reached.update(node.outputs)
+            else:
+                uses.append((node, slot))
+    return uses
+
+
+def _role_at(plan: Plan, node: Node, slot: int, axis: int) -> str:
+    signature, layout = node.signature, plan.layouts[node]
+    factor = next((f for f, axes in enumerate(layout.strategy.splits) if axis in axes), None)
+    if factor is None or axis not in layout.inputs[slot].split_axes:
+        return "FSDP"  # held in pieces, and gathered to be used
+    kept = factor in sum(signature.outputs[0], ())
+    others = (each for i, each in enumerate(signature.inputs) if i != slot and i not in signature.addends)
+    paired = any(factor in sum(operand, ()) for operand in others)
+    if signature.bounds and not signature.flops:
+        return "column-parallel" if kept else "vocabulary-parallel"
+    if not signature.flops or len(signature.inputs[slot]) < 2:
+        return "split with its activation"
+    if not kept:
+        return "row-parallel"
+    if paired:
+        return "split by group" if "conv" in node.type else "expert-parallel"
+    return "column-parallel"

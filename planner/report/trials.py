@@ -1,0 +1,111 @@
+"""Pin changes, checked by planning again."""
+
+import glob
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import translate
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from planner.cost.moves import LOCAL
+from planner.model.build import build
+from planner.model.documents import Document
+from planner.model.graph import Tensor
+from planner.model.options import Options, apply_pins
+from planner.model.reduction import graph_spec
+from planner.model.schema import GraphSpec, validate
+from planner.plan.memory import measure
+from planner.plan.plan import Plan, Reshard
+from planner.propagation.propagate import propagate
+from planner.report.outline import Outline, grouped
+from planner.report.words import fields
+from rules.errors import PlannerError
+from rules.placement import Placement
+
+Change = Mapping[Tensor, Placement]
+_MOST_FLAGS = 12
+
+
+def communicates(reshard: Reshard) -> bool:
+    return any(step.collective not in LOCAL for step in reshard.steps)
+
+
+def reshard_counts(plan: Plan) -> Counter[str]:
+    return Counter(reshard.tensor.name for reshard in plan.reshards if communicates(reshard))
+
+
+class Trial(NamedTuple):
+    pins: tuple[str, ...]
+    step_time_us: float
+    peak: int
+    reshards: Counter[str]
+    """How many communicate, by tensor."""
+
+    def to_json(self) -> Document:
+        flags = [f"--pin {shlex.quote(pin)}" for pin in self.pins]
+        return {"pins": list(self.pins), "flags": flags, "step_time_us": self.step_time_us, "peak": self.peak}
+
+
+class Trials:
+    """Plans again at most `tries` times. The bound is a count, so that the same plan gives the same text."""
+
+    def __init__(self, document: Document, outline: Outline, options: Mapping[str, Any], tries: int) -> None:
+        self.document, self.plan, self.tries = document, outline.plan, tries
+        self._options = {key: value for key, value in options.items() if key in Options.model_fields}
+        self._pinnable = [tensor for tensor in self.plan.held if not tensor.origin]
+        groups = grouped(self._pinnable, lambda tensor: (outline.slot[tensor], tensor.type, tensor.pin))
+        self._twins = {tensor: group for group in groups for tensor in group}
+        self._done: dict[tuple[str, ...], Trial | None] = {}
+        self.cut_short = False
+        """Whether the last run had changes left when the tries ran out."""
+
+    def run(self, changes: Iterable[Change]) -> list[Trial]:
+        """The outcome of each change, made in all like layers, as far as the tries last."""
+        wanted = [pins for pins in dict.fromkeys(map(self._pins, changes)) if 0 < len(pins) <= _MOST_FLAGS]
+        for pins in wanted:
+            if pins not in self._done and self.tries:
+                self.tries -= 1
+                self._done[pins] = self._plan(pins)
+        self.cut_short = not self._done.keys() >= set(wanted)
+        return [trial for pins in wanted if (trial := self._done.get(pins))]
+
+    @cached_property
+    def _spec(self) -> GraphSpec:
+        return graph_spec(self.document)
+
+    def _plan(self, pins: tuple[str, ...]) -> Trial | None:
+        try:
+            graph = build(self._spec)
+            apply_pins(graph, pins)
+            plan = propagate(graph, self.plan.prices, validate(Options, self._options, "the options"))
+        except PlannerError:  # such as a name that no flag can spell: then there is nothing to recommend
+            return None
+        return Trial(pins, round(plan.step_time_us, 6), measure(plan).peak, reshard_counts(plan))
+
+    def _pins(self, change: Change) -> tuple[str, ...]:
+        pins = []
+        for group in grouped(change, lambda tensor: (self._twins[tensor][0], change[tensor])):
+            dims = self._dims(group[0], change[group[0]])
+            pins += [f"{pattern}={dims}" for pattern in self._glob(self._twins[group[0]]) or _names(group)]
+        return tuple(pins)
+
+    def _dims(self, tensor: Tensor, placement: Placement) -> str:
+        left_open = tensor.pin.open if tensor.pin else ()
+        return ",".join(
+            "+".join(map(self.plan.graph.mesh.name, axes)) or ("?" if dim in left_open else "_")
+            for dim, axes in enumerate(placement.dims)
+        )
+
+    def _glob(self, twins: Sequence[Tensor]) -> list[str]:
+        """The pattern that matches just these tensors, if there is one."""
+        if len(twins) == 1:
+            return []
+        pattern = "".join("*" if len(each) > 1 else glob.escape(min(each)) for each in fields(_names(twins)))
+        matched = filter(re.compile(translate(pattern)).match, _names(self._pinnable))
+        return [pattern] if list(matched) == _names(twins) else []
+
+
+def _names(tensors: Iterable[Tensor]) -> list[str]:
+    return [tensor.name for tensor in tensors]
