@@ -84,7 +84,7 @@ FAMILIES = {
 
 
 class FirstOutput(torch.nn.Module):
-    """Takes positional inputs and gives a plain tensor, so that a saved program loads without transformers."""
+    """Takes positional inputs and gives a plain tensor, so that loading it needs no transformers."""
 
     def __init__(self, model, names):
         super().__init__()

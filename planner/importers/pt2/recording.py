@@ -1,0 +1,226 @@
+"""Runs a module on the meta device and notes its aten ops, as `torch.export` would write them.
+
+`torch.export` works out the symbolic shapes of every layer anew, which takes a second a layer. Here every
+layer's code runs too, but an op that was seen with the same arguments has its result's shape looked up.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import sympy
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from planner.importers.pt2.live import stored
+from planner.importers.pt2.schema import DTYPES, Json, Program, Stored
+from rules.errors import PlannerError
+from rules.tensor_type import TensorType
+
+_DTYPE_CODES = {getattr(torch, name): code for code, name in DTYPES.items()}
+_FIRST_EXAMPLE_SIZE = 11
+"""Branches on a symbolic size go as they do for this, or for a next odd number."""
+
+
+class _Seen(NamedTuple):
+    name: str
+    meta: Json
+    """Equal ones are one object."""
+    tensor: Any
+    """Kept alive, so that its id is not given to another."""
+
+
+def record(
+    module: Any,
+    inputs: Mapping[str, TensorType],
+    call: Callable[..., Mapping[str, Any]],
+    entered: Callable[[str], object],
+) -> Program:
+    """`call` runs the module on the inputs and names its outputs. `entered` is told each submodule's path."""
+    fake = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    recorder = _Recorder()
+    for name, tensor in module.named_parameters(remove_duplicate=False):
+        recorder.source(tensor, name, "parameter")
+    for name, tensor in module.named_buffers():
+        recorder.source(tensor, name, "buffer")
+    for path, submodule in module.named_modules():
+        submodule.register_forward_pre_hook(partial(recorder.enter, path, entered))
+        submodule.register_forward_hook(recorder.leave)
+    symbols = recorder.make_symbols(fake, inputs)
+    # Inference mode keeps ops such as `linear` whole; the flag for gradients still shows `no_grad` blocks.
+    with torch.inference_mode(), torch.enable_grad(), _as_in_an_export(), fake:
+        tensors = {}
+        for name, given in inputs.items():
+            shape = [symbols.get(str(size), size) for size in given.shape]
+            tensors[name] = torch.empty(shape, dtype=getattr(torch, given.dtype), device="meta")
+            recorder.source(tensors[name], name, "user_input")
+        with recorder:
+            outputs = call(**tensors)
+    for name, size in symbols.items():
+        if size.node.expr not in recorder.symbols or recorder.symbols[size.node.expr].name != name:
+            raise PlannerError("bad_config", f"its code works for one {name} size at a time")
+    return recorder.program(outputs)
+
+
+@contextmanager
+def _as_in_an_export() -> Iterator[None]:
+    """Model code asks these before it branches on a tensor's values."""
+    with (
+        patch("torch.compiler.is_exporting", lambda: True),
+        patch("torch.compiler.is_compiling", lambda: True),
+    ):
+        yield
+
+
+class _Recorder(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.symbols: dict[Any, Any] = {}
+        self._graph: Json = {"nodes": [], "tensor_values": {}, "sym_int_values": {}}
+        self._specs: list[Json] = []
+        self._stored: dict[str, Stored] = {}
+        self._seen: dict[int, _Seen] = {}
+        self._metas: dict[Hashable, Json] = {}
+        self._sizes: dict[Any, str] = {}
+        self._results: dict[Hashable, Any] = {}
+        self._counts: Counter[str] = Counter()
+        self._modules = [""]
+
+    def enter(self, path: str, entered: Callable[[str], object], *_: Any) -> None:
+        self._modules.append(path)
+        entered(path)
+
+    def leave(self, *_: Any) -> None:
+        self._modules.pop()
+
+    def make_symbols(self, fake: Any, inputs: Mapping[str, TensorType]) -> dict[str, Any]:
+        names = sorted(
+            {str(size) for each in inputs.values() for size in each.shape if not isinstance(size, int)}
+        )
+        example = torch.empty([_FIRST_EXAMPLE_SIZE + 2 * i for i in range(len(names))], device="meta")
+        context = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC] * len(names))
+        sizes = dict(zip(names, fake.from_tensor(example, symbolic_context=context).shape, strict=True))
+        self.symbols = {
+            size.node.expr: sympy.Symbol(n, positive=True, integer=True) for n, size in sizes.items()
+        }
+        return sizes
+
+    def source(self, tensor: Any, name: str, kind: str) -> None:
+        argument = self._note(tensor, name)
+        if kind == "user_input":
+            self._specs.append({kind: {"arg": argument}})
+        else:
+            self._specs.append({kind: {"arg": argument["as_tensor"], f"{kind}_name": name}})
+            self._stored[name] = stored(tensor)
+
+    def program(self, outputs: Mapping[str, Any]) -> Program:
+        for name, tensor in outputs.items():
+            self._node("aten.alias.default", {"self": self._argument(tensor)}, [self._note(tensor, name)])
+        graph = self._graph | {"outputs": [{"as_tensor": {"name": name}} for name in outputs]}
+        signature = {"input_specs": self._specs, "output_specs": [{"user_output": {}}] * len(outputs)}
+        return Program("the model", {"graph": graph, "signature": signature}, self._stored)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        arguments = {name: self._argument(value) for name, value in given.items()}
+        key = (func, *given, self._key(list(given.values())))
+        if key in self._results:
+            result, metas = self._results[key]
+            result = _like(result)
+        else:
+            result = func(*args, **kwargs)
+            metas = [self._meta(each) for each in _tensors(result)]
+            if metas and not func._schema.is_mutable and all(t.constant is None for t in _fakes(result)):
+                self._results[key] = _like(result), metas
+        tensors, op = _tensors(result), func.overloadpacket.__name__.strip("_")
+        if tensors:
+            outputs = [self._note(t, self._fresh(op), meta) for t, meta in zip(tensors, metas, strict=True)]
+            self._node(str(func), arguments, outputs)
+        for tensor in () if torch.is_grad_enabled() else tensors:
+            inner = {"self": self._argument(tensor)}
+            self._node("aten.detach.default", inner, [self._note(tensor, self._fresh("detach"))])
+        return result
+
+    def _fresh(self, op: str) -> str:
+        self._counts[op] += 1
+        name = op if self._counts[op] == 1 else f"{op}_{self._counts[op] - 1}"
+        return self._fresh(op) if name in self._graph["tensor_values"] else name
+
+    def _node(self, target: str, arguments: Mapping[str, Json], outputs: list[Json]) -> None:
+        inputs = [{"name": name, "arg": argument} for name, argument in arguments.items()]
+        metadata = {"nn_module_stack": f",{self._modules[-1]},"}
+        self._graph["nodes"].append(
+            {"target": target, "inputs": inputs, "outputs": outputs, "metadata": metadata}
+        )
+
+    def _note(self, tensor: Any, name: str, meta: Json = None) -> Json:
+        self._graph["tensor_values"][name] = meta = meta or self._meta(tensor)
+        self._seen[id(tensor)] = _Seen(name, meta, tensor)
+        return {"as_tensor": {"name": name}}
+
+    def _meta(self, tensor: Any) -> Json:
+        meta = {
+            "dtype": _DTYPE_CODES[tensor.dtype],
+            "sizes": [self._size(size) for size in tensor.shape],
+            "strides": [self._size(stride) for stride in tensor.stride()],
+            "requires_grad": tensor.requires_grad,
+            "device": tensor.device.type,
+        }
+        return self._metas.setdefault(repr(meta), meta)
+
+    def _size(self, size: Any) -> Json:
+        if isinstance(size, int):
+            return {"as_int": size}
+        expression = size.node.expr
+        if expression not in self._sizes:
+            self._sizes[expression] = sympy.srepr(expression.xreplace(self.symbols))
+        return {"as_expr": {"expr_str": self._sizes[expression]}}
+
+    def _argument(self, value: Any) -> Json:
+        if isinstance(value, torch.Tensor):
+            if id(value) not in self._seen:
+                self.source(value, self._fresh("lifted_tensor"), "tensor_constant")
+            return {"as_tensor": {"name": self._seen[id(value)].name}}
+        if isinstance(value, list | tuple):
+            return {"as_optional_tensors": [self._argument(each) for each in value]}  # any mixed list
+        if isinstance(value, torch.SymInt):
+            size = self._size(value)
+            self._graph["sym_int_values"][size["as_expr"]["expr_str"]] = size
+            return {"as_name": size["as_expr"]["expr_str"]}
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            return {"as_name": ""}
+        return {"as_scalar_type": _DTYPE_CODES[value]} if isinstance(value, torch.dtype) else {"as_is": value}
+
+    def _key(self, value: Any) -> Hashable:
+        if isinstance(value, torch.Tensor):
+            return torch.Tensor, id(self._seen[id(value)].meta)
+        if isinstance(value, list | tuple):
+            return tuple(map(self._key, value))
+        symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+        return type(value), value.node.expr if symbolic else value
+
+
+def _tensors(result: Any) -> list[Any]:
+    listed = result if isinstance(result, list | tuple) else [result]
+    return [each for each in listed if isinstance(each, torch.Tensor)]
+
+
+def _fakes(result: Any) -> list[Any]:
+    return [each for each in _tensors(result) if hasattr(each, "constant")]
+
+
+def _like(result: Any) -> Any:
+    """New tensors with the same shapes and strides."""
+    if isinstance(result, list | tuple):
+        return type(result)(map(_like, result))
+    if not isinstance(result, torch.Tensor):
+        return result
+    return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=result.device)

@@ -1,0 +1,150 @@
+"""torch's export schema (`torch._export.serde.schema`, version 8), read from its JSON form."""
+
+import ast
+import re
+from collections.abc import Callable, Hashable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from rules.arrays import Array
+from rules.errors import PlannerError
+from rules.sizes import UNKNOWN, Shape, Size, product, symbol
+from rules.tensor_type import TensorType, checked_shape
+
+SCHEMA_MAJOR = 8
+MAX_EXPRESSION_LENGTH = 10_000
+WRAPPERS = ("higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast")
+Json = Any
+DTYPES = {
+    1: "uint8",
+    2: "int8",
+    3: "int16",
+    4: "int32",
+    5: "int64",
+    6: "float16",
+    7: "float32",
+    8: "float64",
+    10: "complex64",
+    11: "complex128",
+    12: "bool",
+    13: "bfloat16",
+    28: "uint16",
+    29: "float8_e4m3fn",
+    30: "float8_e5m2",
+    31: "float8_e4m3fnuz",
+    32: "float8_e5m2fnuz",
+    33: "float8_e8m0fnu",
+    34: "uint32",
+    35: "uint64",
+}
+
+
+class Stored(NamedTuple):
+    """A parameter, buffer or constant."""
+
+    identity: Hashable
+    """Equal for tied tensors."""
+    read: Callable[[], Array] | None
+    """None where there are no values, as on the meta device."""
+
+
+class Program(NamedTuple):
+    source: str
+    """What messages call it."""
+    module: Json
+    """The schema's `GraphModule`."""
+    stored: Mapping[str, Stored]
+
+
+def member(union: Json) -> tuple[str, Json]:
+    """Which of a union's fields is set, and its content."""
+    ((kind, content),) = union.items()
+    return kind, content
+
+
+def text(value: Json) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= 1000 or not value.isprintable():
+        raise ValueError(f"{value!r:.60} is not a name")
+    return value
+
+
+def tensor_names(argument: Json) -> list[str]:
+    kind, content = member(argument)
+    if kind == "as_tensor":
+        return [text(content["name"])]
+    return [text(each["name"]) for each in content] if kind == "as_tensors" else []
+
+
+def module_of(node: Json) -> str | None:
+    """The stack's entries are `key,path,class`, outermost first. A second call of a module ends in `@1`."""
+    entries = re.findall(r"(?:^|;)[^,;]*,([^,;]*),", node["metadata"].get("nn_module_stack", ""))
+    return next((path.partition("@")[0] for path in reversed(entries) if path), None)
+
+
+def dtype_of(code: int) -> str:
+    if code not in DTYPES:
+        raise PlannerError("bad_dtype", f"it has torch's dtype number {code!r:.20}, which the planner lacks.")
+    return DTYPES[code]
+
+
+def type_of(meta: Json) -> TensorType:
+    return TensorType(checked_shape(map(size_of, meta["sizes"])), dtype_of(meta["dtype"]))
+
+
+def strides_of(meta: Json) -> Shape:
+    return tuple(map(size_of, meta["strides"]))
+
+
+def size_of(sym_int: Json) -> Size:
+    kind, content = member(sym_int)
+    if kind == "as_expr":
+        return parse_expression(content["expr_str"])
+    if type(content) is not int:
+        raise ValueError(f"{content!r:.60} is not a size")
+    return content
+
+
+def _power(base: Size, exponent: Size) -> Size:
+    return product([base] * exponent) if isinstance(exponent, int) and 0 <= exponent <= 4 else UNKNOWN
+
+
+def _largest(*sizes: Size) -> Size:
+    """torch writes `Max(1, size)` for a size that it takes to be positive."""
+    rest = [size for size in sizes if size != 1]
+    return rest[0] if len(rest) == 1 and "-" not in str(rest[0]) else UNKNOWN
+
+
+_FUNCTIONS: dict[str, Callable[..., Size]] = {
+    "Integer": lambda value: value,
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: product(factors),
+    "Max": _largest,
+    **dict.fromkeys(("Pow", "PowByNatural"), _power),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // b),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - a // b * b),
+}
+
+
+@lru_cache(maxsize=4096)
+def parse_expression(expression: str) -> Size:
+    """Read sympy's `srepr` without running it. A size that depends on data (`u0`) is unknown."""
+
+    def evaluate(node: ast.expr) -> Size:
+        match node:
+            case ast.Constant(value=int() as value):
+                return value
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return -evaluate(operand)
+            case ast.Call(func=ast.Name(id="Symbol"), args=[ast.Constant(value=str() as name)]):
+                return symbol(name) if re.fullmatch(r"s[0-9]{1,20}|batch|sequence", name) else UNKNOWN
+            case ast.Call(func=ast.Name(id=name), args=args) if name in _FUNCTIONS:
+                size = _FUNCTIONS[name](*map(evaluate, args))
+                return size if len(str(size)) < 400 else UNKNOWN
+        return UNKNOWN
+
+    if len(expression) > MAX_EXPRESSION_LENGTH:
+        return UNKNOWN
+    try:
+        return evaluate(ast.parse(expression, mode="eval").body)
+    except (SyntaxError, MemoryError):
+        raise ValueError(f"{expression!r:.60} is not a size") from None
