@@ -9,7 +9,8 @@ from planner.cost.compute import op_time_us
 from planner.cost.routes import Router
 from rules.binding import BoundOp
 from rules.mesh import Mesh
-from rules.strategy import Layout
+from rules.placement import Placement
+from rules.strategy import Layout, elementwise_layout
 
 
 class Prices:
@@ -19,4 +20,7 @@ class Prices:
         self.route, self.local_bytes = self.router.route, self.router.local_bytes
         self.op_time_us: Callable[[BoundOp, Layout], float] = cache(
             lambda op, layout: op_time_us(op, layout, cluster, mesh)
+        )
+        self.elementwise_layout: Callable[[BoundOp, Placement], Layout] = cache(
+            lambda op, placement: elementwise_layout(op.signature, placement, mesh)
         )

@@ -18,7 +18,7 @@ from planner.propagation.spread import extended
 from rules.binding import BoundOp
 from rules.placement import Pin, Placement
 from rules.signature import Signature
-from rules.strategy import Layout, Strategy, allows, lay_out, merge
+from rules.strategy import Layout, allows, lay_out
 
 
 def _shared(a: Placement, b: Placement) -> Placement:
@@ -72,7 +72,7 @@ class Settler:
                 for copy, original in zip(node.outputs, node.forward.outputs, strict=True):
                     self.held[copy], self._copies[copy] = self.held[original], (self.held[original],)
             elif node.phase == "update":
-                self.layouts[node] = elementwise_layout(node, self.held[node.inputs[0]], self.prices)
+                self.layouts[node] = self.prices.elementwise_layout(node.op, self.held[node.inputs[0]])
                 self.held[node.outputs[0]] = self.held[node.inputs[0]]
             else:
                 demands = tuple(map(self._gradient_demand, node.outputs))
@@ -183,9 +183,3 @@ class Settler:
                         self.causes.setdefault(tensor, {}).update(
                             [(axis, (node, each)) for each in givers[:1]]
                         )
-
-
-def elementwise_layout(node: Node, placement: Placement, prices: Prices) -> Layout:
-    """Of an op whose tensors all have one shape and lie alike."""
-    splits = merge(node.signature, [(node.signature.outputs[0], placement)], prices.mesh)
-    return Layout((placement,) * len(node.inputs), (placement,), Strategy(splits))

@@ -1,0 +1,97 @@
+"""Exact minimisation of a weighted sum of `Terms`, by min-plus variable elimination."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.search.terms import Assignment, Table, Term
+
+_CHUNK = 1 << 15
+"""Entries summed at a time, so that they stay in the processor's cache."""
+
+
+class _Step(NamedTuple):
+    """Sums some tables and takes the minimum over the first of `shape`'s dims."""
+
+    operands: tuple[tuple[int, tuple[int, ...]], ...]
+    """Each table's slot, and where its dims lie among `shape`'s."""
+    shape: tuple[int, ...]
+
+
+class Elimination:
+    """Built once and solved for many weights. Steps with the same inputs are one step."""
+
+    def __init__(
+        self, sizes: Sequence[int], objectives: Sequence[Sequence[Term]], order: Sequence[int]
+    ) -> None:
+        self._sizes = sizes
+        self._slots: list[tuple[int, Table] | _Step] = []
+        self._constants: list[int] = []
+        self._decisions: list[tuple[int, int, tuple[int, ...]]] = []
+        known: dict[Hashable, int] = {}
+        rank = {variable: position for position, variable in enumerate(order)}
+        buckets: dict[int, list[tuple[int, tuple[int, ...]]]] = {variable: [] for variable in order}
+
+        def file(key: Hashable, content: tuple[int, Table] | _Step, scope: tuple[int, ...]) -> int:
+            slot = known.setdefault(key, len(self._slots))
+            if slot == len(self._slots):
+                self._slots.append(content)
+            if scope:
+                buckets[min(scope, key=rank.__getitem__)].append((slot, scope))
+            else:
+                self._constants.append(slot)
+            return slot
+
+        for index, terms in enumerate(objectives):
+            for scope, table in terms:
+                file((index, id(table)), (index, table), scope)
+        for variable in order:
+            if bucket := buckets.pop(variable):
+                rest = tuple(sorted({v for _, scope in bucket for v in scope if v != variable}))
+                place = (variable, *rest).index
+                operands = tuple(sorted([(slot, tuple(map(place, scope))) for slot, scope in bucket]))
+                step = _Step(operands, (sizes[variable], *[sizes[v] for v in rest]))
+                self._decisions.append((variable, file(step, step, rest), rest))
+        shapes = [slot.shape for slot in self._slots if isinstance(slot, _Step)]
+        self.work = sum(map(math.prod, shapes))
+        self.entries = sum(math.prod(shape[1:]) for shape in shapes)
+
+    def solve(self, weights: Sequence[float]) -> tuple[float, Assignment]:
+        """The least weighted sum, and values that give it. Variables outside the order get 0."""
+        tables: list[Table] = []
+        for slot in self._slots:
+            tables.append(_eliminate(slot, tables) if isinstance(slot, _Step) else weights[slot[0]] * slot[1])
+        values = [0] * len(self._sizes)
+        best: dict[tuple[int, ...], int] = {}
+        for variable, index, rest in reversed(self._decisions):
+            key = (index, *[values[v] for v in rest])
+            if key not in best:
+                step, at = self._slots[index], (slice(None), *key[1:])
+                assert isinstance(step, _Step)
+                best[key] = int(
+                    np.argmin(sum(tables[s][tuple([at[p] for p in ps])] for s, ps in step.operands))
+                )
+            values[variable] = best[key]
+        return float(sum(tables[slot] for slot in self._constants)), np.array(values, np.intp)
+
+
+def _eliminate(step: _Step, tables: Sequence[Table]) -> Table:
+    # Tables that fit inside another are added to it first, which leaves few passes over the full shape.
+    parts: list[tuple[set[int], Table]] = []
+    for slot, places in sorted(step.operands, key=lambda operand: -len(operand[1])):
+        shape = [size if dim in places else 1 for dim, size in enumerate(step.shape)]
+        table = np.ascontiguousarray(tables[slot].transpose(np.argsort(places))).reshape(shape)
+        host = next((i for i, (dims, _) in enumerate(parts) if dims.issuperset(places)), None)
+        if host is None:
+            parts.append((set(places), table))
+        else:
+            parts[host] = (parts[host][0], parts[host][1] + table)
+    result = np.full(step.shape[1:], np.inf)
+    rows = max(_CHUNK // result.size, 1)
+    for start in range(0, step.shape[0], rows):
+        first, *others = (table[start : start + rows] for _, table in parts)
+        total = sum(others, first)
+        np.minimum(result, total.min(axis=0) if rows > 1 else total[0], out=result)
+    return result

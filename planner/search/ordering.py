@@ -1,0 +1,78 @@
+"""The order in which variables are eliminated, and those that are cut to keep the tables small."""
+
+import heapq
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+import networkx as nx
+
+_MOST_NEIGHBOURS = 24
+
+
+def elimination_order(
+    sizes: Sequence[int], scopes: Iterable[tuple[int, ...]], switches: Collection[int], limit: float
+) -> tuple[list[int], list[int]]:
+    """The order and the cut variables. No step of the order sums over more than `limit` entries.
+
+    The cheapest step goes first, but the variables that separate the graph, such as the stream between
+    layers, go last: then every layer collapses by the same steps, which are computed once.
+    """
+    neighbours: list[set[int]] = [set() for _ in sizes]
+    for scope in set(scopes):
+        free = [variable for variable in scope if sizes[variable] > 1]
+        for variable in free:
+            neighbours[variable].update(free)
+    for variable, own in enumerate(neighbours):
+        own.discard(variable)
+    degrees = [len(own) * (variable not in switches) for variable, own in enumerate(neighbours)]
+    stages = _stages(neighbours, switches)
+
+    def priority(variable: int) -> tuple[int, float, int]:
+        own = neighbours[variable]
+        work = (
+            sizes[variable] * math.prod([sizes[v] for v in own]) if len(own) <= _MOST_NEIGHBOURS else math.inf
+        )
+        return (stages[variable] if work <= limit else 3, work, variable)
+
+    current = {variable: priority(variable) for variable, size in enumerate(sizes) if size > 1}
+    queue = sorted(current.values())
+    order, cut = [], []
+    while queue:
+        entry = heapq.heappop(queue)
+        stage, _, variable = entry
+        if current.get(variable) != entry:
+            continue
+        if stage < 3:
+            order.append(variable)
+        else:
+            heapq.heappush(queue, entry)
+            variable = max(
+                sorted({variable, *neighbours[variable]}), key=lambda v: (degrees[v], len(neighbours[v]))
+            )
+            cut.append(variable)
+        del current[variable]
+        own = neighbours[variable]
+        for other in own:
+            if stage < 3:
+                neighbours[other] |= own
+            neighbours[other] -= {variable, other}
+            if (new := priority(other)) != current[other]:
+                current[other] = new
+                heapq.heappush(queue, new)
+    return order, cut
+
+
+def _stages(neighbours: Sequence[set[int]], switches: Collection[int]) -> list[int]:
+    """0 for what hangs off the graph, 2 for what separates it, and 1 for the rest."""
+    core = {v: own.difference(switches) for v, own in enumerate(neighbours) if v not in switches}
+    leaves = [variable for variable, own in core.items() if len(own) < 2]
+    while leaves:
+        leaf = leaves.pop()
+        for other in core.pop(leaf, ()):
+            core[other].discard(leaf)
+            leaves += [other] * (len(core[other]) < 2)
+    joints = set(nx.articulation_points(nx.Graph([(a, b) for a, own in core.items() for b in own if a < b])))
+    late = joints.union(
+        switch for switch in switches if len(neighbours[switch]) > 3 and neighbours[switch] & joints
+    )
+    return [2 if v in late else 1 if v in core or v in switches else 0 for v in range(len(neighbours))]

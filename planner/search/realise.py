@@ -1,0 +1,42 @@
+"""From values of the search's variables to a plan."""
+
+from planner.model.graph import Graph, Node, Tensor
+from planner.plan.plan import Plan, schedule
+from planner.search.space import Port, Space
+from planner.search.terms import Assignment
+from rules.placement import Placement
+from rules.strategy import Layout
+
+
+def realise(space: Space, step: Graph, assignment: Assignment) -> Plan:
+    """`step` is the graph with the blocks recomputed that the assignment switches on."""
+    values, prices = assignment.tolist(), space.prices
+
+    def at(port: Port) -> Placement:
+        placement: Placement = port.column.placements[values[port.variable]]
+        return placement
+
+    held: dict[Tensor, Placement] = {tensor: at(port) for tensor, port in space.held.items()}
+    layouts: dict[Node, Layout] = {}
+    for node in step.nodes:
+        op, result = node.forward or node, node.outputs[0]
+        if op in space.variable:
+            options = space.options[op]
+            layouts[node] = (options.gradient_layouts if node.phase == "backward" else options.layouts)[
+                values[space.variable[op]]
+            ]
+        else:
+            placement = at(space.summed[result.gradient_of]) if result.gradient_of else held[node.inputs[0]]
+            layouts[node] = prices.elementwise_layout(node.op, placement)
+        if node.phase == "recompute":
+            held.update(zip(node.outputs, [held[tensor] for tensor in op.outputs], strict=True))
+        elif node.phase != "forward":
+            held.update(zip(node.outputs, layouts[node].outputs, strict=True))
+    for tensor in space.graph.parameters:
+        if space.parts(tensor):
+            held[step.tensors[f"{tensor.name}@GRAD"]] = held[tensor]
+    for seed in step.sources:
+        if owner := seed.gradient_of:
+            held[seed] = at(space.summed.get(owner) or space.gradient_wanted(owner)).pending(())
+    regathered = [tensor for tensor, switch in space.regather.items() if values[switch]]
+    return schedule(step, prices, layouts, held, regathered)

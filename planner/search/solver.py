@@ -1,0 +1,74 @@
+"""Minimises a weighted sum of objectives: exactly where the graph is narrow, and with a bound where it is wide."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from planner.search.elimination import Elimination
+from planner.search.ordering import elimination_order
+from planner.search.terms import Assignment, Term, Terms, without
+
+_MOST_WORK, _MOST_ENTRIES = 2e9, 4e7
+"""Of one solve: about two seconds, and 320 MB."""
+_STEP_WORK = 4e6
+_IMPROVEMENTS = 3
+
+
+class Solver:
+    def __init__(
+        self, sizes: Sequence[int], scopes: Sequence[tuple[int, ...]], switches: Collection[int]
+    ) -> None:
+        """Every objective's terms must lie within `scopes`."""
+        self._sizes, self._scopes, self._switches = sizes, scopes, switches
+        self._limit = max(_STEP_WORK, 4.0 * max(sizes, default=1) ** 3)
+        self._order, self.cut = elimination_order(sizes, scopes, switches, self._limit)
+        self._objectives: Sequence[Terms] = ()
+
+    def load(self, objectives: Sequence[Terms], fixed: Mapping[int, int]) -> None:
+        """Set what is minimised, with some variables held at a value."""
+        self._objectives, self._fixed = list(objectives), fixed
+        while True:
+            self._free = [variable for variable in self.cut if variable not in fixed]
+            self._relaxed = self._compile(dict.fromkeys(self._free))
+            affordable = self._relaxed.work <= _MOST_WORK and self._relaxed.entries <= _MOST_ENTRIES
+            if affordable or self._limit <= max(self._sizes) ** 2:
+                break
+            self._limit /= 8
+            self._order, self.cut = elimination_order(self._sizes, self._scopes, self._switches, self._limit)
+        self._conditioned: dict[tuple[int, ...], Elimination] = {}
+        self._around: defaultdict[int, list[tuple[int, Term]]] = defaultdict(list)
+        for index, objective in enumerate(objectives if self._free else ()):
+            for term in objective.terms:
+                for variable in term.scope:
+                    self._around[variable].append((index, term))
+
+    def _compile(self, cut: Mapping[int, int | None]) -> Elimination:
+        terms = [without(objective.terms, {**cut, **self._fixed}) for objective in self._objectives]
+        return Elimination(self._sizes, terms, self._order)
+
+    def solve(self, weights: Sequence[float]) -> tuple[float, Assignment]:
+        """A lower bound on the weighted sum, and values that reach it if nothing is cut.
+
+        Otherwise the cut variables and the rest take turns at their best values.
+        """
+        bound, values = self._relaxed.solve(weights)
+        values[list(self._fixed)] = list(self._fixed.values())
+        previous = None
+        for _ in range(_IMPROVEMENTS if self._free else 0):
+            for variable in self._free:
+                values[variable] = self._best_value(variable, values, weights)
+            if (chosen := tuple(values[self._free].tolist())) == previous:
+                break
+            previous, held = chosen, dict(zip(self._free, chosen, strict=True))
+            if chosen not in self._conditioned:
+                self._conditioned = {chosen: self._compile(held)}
+            values = self._conditioned[chosen].solve(weights)[1]
+            values[[*held, *self._fixed]] = [*held.values(), *self._fixed.values()]
+        return bound, values
+
+    def _best_value(self, variable: int, values: Assignment, weights: Sequence[float]) -> int:
+        costs = np.zeros(self._sizes[variable])
+        for index, (scope, table) in self._around[variable]:
+            costs += weights[index] * table[tuple(slice(None) if v == variable else values[v] for v in scope)]
+        return int(np.argmin(costs))

@@ -1,0 +1,90 @@
+"""A function of discrete variables, as a sum of tables. Equal layers share their tables."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Table = NDArray[np.float64]
+Assignment = NDArray[np.intp]
+"""A value for each variable."""
+
+
+class Term(NamedTuple):
+    scope: tuple[int, ...]
+    """Its variables, ascending: one for each of the table's dims."""
+    table: Table
+
+
+class Terms:
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = sizes
+        self.terms: list[Term] = []
+        self._tables: dict[Hashable, tuple[Table, Table | None]] = {}
+
+    def add(
+        self, scope: Sequence[int], table: Table, when: Mapping[int, int] | None = None, weight: float = 1
+    ) -> None:
+        """Add `weight * table`, counted only while the switches in `when` have these values."""
+        scope = (*scope, *when) if when else scope
+        order = tuple(sorted([i for i, v in enumerate(scope) if self.sizes[v] > 1], key=scope.__getitem__))
+        key = (id(table), order, tuple(when.values()) if when else (), weight)
+        if key not in self._tables:
+            full = np.zeros([self.sizes[variable] for variable in scope])
+            full[(..., *key[2])] = weight * table
+            fixed = [i for i in range(len(scope)) if i not in order]
+            full = full.transpose([*order, *fixed]).reshape([full.shape[i] for i in order]).copy()
+            self._tables[key] = (table, full if full.any() else None)  # holding `table` keeps its id unique
+        if (shared := self._tables[key][1]) is not None:
+            self.terms.append(Term(tuple([scope[i] for i in order]), shared))
+
+    @cached_property
+    def _groups(self) -> list[tuple[Table, Assignment]]:
+        scopes: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
+        tables = {id(table): table for _, table in self.terms}
+        for scope, table in self.terms:
+            scopes[id(table)].append(scope)
+        return [(tables[key], np.array(each, np.intp).T) for key, each in scopes.items()]
+
+    def value(self, values: Assignment) -> float:
+        return float(
+            sum(table[tuple(values[s])].sum() * (1 if len(s) else s.shape[1]) for table, s in self._groups)
+        )
+
+    def along_splice(self, left: Assignment, right: Assignment) -> Table:
+        """For each `cut`, the value when the variables before it are `left`'s and the rest `right`'s."""
+        places, changes = [np.zeros(1, np.intp)], [np.array([self.value(right)])]
+        for table, scopes in self._groups:
+            index = list(right[scopes])
+            before = table[tuple(index)]
+            for dim, variables in enumerate(scopes):
+                index[dim] = left[variables]
+                after = table[tuple(index)]
+                places.append(variables + 1)
+                changes.append(after - before)
+                before = after
+        return np.cumsum(
+            np.bincount(np.concatenate(places), np.concatenate(changes), len(left) + 1), dtype=float
+        )
+
+
+def without(terms: Iterable[Term], fixed: Mapping[int, int | None]) -> list[Term]:
+    """The terms with some variables given a value. For None each term takes its own best, which gives a lower bound."""
+    tables: dict[Hashable, Table] = {}
+    result = []
+    for term in terms:
+        if fixed and not fixed.keys().isdisjoint(term.scope):
+            key = (id(term.table), *(fixed.get(variable, "kept") for variable in term.scope))
+            if key not in tables:
+                table = term.table
+                for dim, variable in reversed(list(enumerate(term.scope))):
+                    if variable in fixed:
+                        value = fixed[variable]
+                        table = table.min(axis=dim) if value is None else table.take(value, axis=dim)
+                tables[key] = np.asarray(table)
+            term = Term(tuple(variable for variable in term.scope if variable not in fixed), tables[key])
+        result.append(term)
+    return result
