@@ -1,4 +1,4 @@
-"""Writes our ops one at a time. Each op's own rule gives its output types, so no other inference is needed."""
+"""Writes our ops one at a time. Each op's own rule gives its output types."""
 
 import math
 from collections.abc import Sequence

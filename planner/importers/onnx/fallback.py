@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
 import onnx
@@ -10,7 +11,7 @@ from onnx import defs, helper, numpy_helper, shape_inference
 from planner.importers.onnx.ops import HANDLERS
 from planner.importers.onnx.protos import Symbols, text
 from planner.importers.onnx.values import Value
-from rules.errors import PlannerError, suggest
+from rules.errors import PlannerError
 from rules.sizes import UNKNOWN
 from rules.tensor_type import TensorType
 
@@ -63,10 +64,8 @@ def output_types(
         found = [kind for source in sources if name in source and (kind := symbols.type_of(source[name]))]
         if not found:
             op_type = text(node.op_type)
-            by_lower = {known.lower(): known for known in HANDLERS}
-            nearest = "" if op_type in HANDLERS else suggest(op_type, by_lower)
-            for lower, known in by_lower.items():
-                nearest = nearest.replace(repr(lower), repr(known))
+            close = [] if op_type in HANDLERS else get_close_matches(op_type[:200], HANDLERS, n=1)
+            nearest = "".join(f" The nearest op with a rule is {each!r}." for each in close)
             raise PlannerError(
                 "unknown_op",
                 f"{reason}, and the file gives no shape for {text(name)!r}.{nearest} "

@@ -11,7 +11,7 @@ import onnx
 from planner.importers.onnx.emitter import Emitter
 from planner.importers.onnx.heads import unmerge_heads
 from planner.importers.onnx.protos import Symbols, metadata, stored, text
-from planner.importers.onnx.translate import MIN_OPSET, Scope, Translator, opsets_of, types_of
+from planner.importers.onnx.translate import Scope, Translator, opsets_of, types_of
 from planner.importers.onnx.values import Op, Storage, Value
 from rules.errors import PlannerError
 from rules.sizes import UNKNOWN
@@ -61,9 +61,6 @@ def _inputs(graph: onnx.GraphProto, symbols: Symbols) -> Iterator[tuple[str, Val
 
 def read_graph(model: onnx.ModelProto) -> Imported:
     graph, opsets = model.graph, opsets_of(model)
-    if opsets.get("", MIN_OPSET) < MIN_OPSET:
-        message = f"the model has opset {opsets['']}. Convert it to {MIN_OPSET} or later with onnx.version_converter."
-        raise PlannerError("unsupported_version", message, "opset")
     symbols = Symbols(graph.input)
     inputs, translator = dict(_inputs(graph, symbols)), Translator(model, symbols)
     scope = Scope(ChainMap(inputs | dict(_initializers(graph))), opsets, types_of(graph))

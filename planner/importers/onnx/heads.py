@@ -1,7 +1,8 @@
 """Undoes the merging of batch and heads into one dim, which exporters do around batched products.
 
-A merged dim splits major factor first, so heads could not be split there. The ops between the merging
-reshape and the next one are moved to four dims, and their three-dim results remain as reshapes of those.
+A merged dim splits major factor first, so the heads could not be split there, nor the batch where
+it is merged behind the sequence. The ops between the merging reshape and the next one are run with the
+two dims apart, and their merged results remain as reshapes for whatever else reads them.
 """
 
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class _Merged(NamedTuple):
 def _merging(emit: Emitter, op: Op) -> _Merged | None:
     signature = bind_op("reshape", [op.inputs[0].type], op.attrs).signature
     (dims,), shape = signature.outputs, op.outputs[0].shape
-    compound = [dim for dim, factors in enumerate(dims) if len(factors) > 1]
+    compound = [dim for dim, factors in enumerate(dims[:-1]) if len(factors) > 1]
     if signature.whole or compound not in ([0], [1]) or len(dims[dim := compound[0]]) != 2:
         return None
     pair = [signature.sizes[factor] for factor in dims[dim]]
@@ -39,11 +40,18 @@ def _merging(emit: Emitter, op: Op) -> _Merged | None:
 
 
 def _lifted(emit: Emitter, op: Op, merged: dict[Value, _Merged]) -> Value | None:
-    """The op's result in four dims, batch and heads first."""
+    """The op's result with its first dim in two."""
     first = next(merged[x] for x in op.inputs if x in merged)
+    if any(x in merged and x.rank != op.outputs[0].rank for x in op.inputs):
+        return None
     if op.type == "transpose" and op.attrs["perm"][0] == first.dim:
         rest = [dim + (dim > first.dim) for dim in op.attrs["perm"][1:]]
         return emit("transpose", first.apart, perm=[first.dim, first.dim + 1, *rest])
+    if op.outputs[0].rank == 2:
+        x, *weights = op.inputs
+        plain = op.type in ("linear_v2", "matmul") and not op.attrs.get("transpose_x")
+        rowwise = plain and x in merged and weights[0].rank == 2 and all(w.rank < 2 for w in weights[1:])
+        return emit(op.type, first.apart, *weights, **op.attrs) if rowwise else None
     batched = op.type != "matmul" or all(x.rank == 3 for x in op.inputs)
     attrs = op.attrs | ({"axis": op.attrs["axis"] % 3 + 1} if op.type in _ALONG_AN_AXIS else {})
     size = op.outputs[0].shape[0]
@@ -74,10 +82,14 @@ def unmerge_heads(ops: list[Op]) -> list[Op]:
         if plain and op.type == "reshape":
             if op.inputs[0] in merged:
                 op.inputs, op.attrs = [merged[op.inputs[0]].apart], {"shape": to_json(result.shape)}
-            if result.rank == 3 and (found := _merging(emit, op)):
+            rows = result.rank == 2 and op.inputs[0].made_by("transpose")  # the batch is no longer first
+            if (result.rank == 3 or rows) and (found := _merging(emit, op)):
                 merged[result] = found
         elif (
-            plain and result.rank == 3 and merged.keys() & op.inputs and (apart := _lifted(emit, op, merged))
+            plain
+            and result.rank in (2, 3)
+            and merged.keys() & op.inputs
+            and (apart := _lifted(emit, op, merged))
         ):
             merged[result] = _Merged(apart, 0)
             op.type, op.inputs, op.attrs = "reshape", [apart], {"shape": to_json(result.shape)}

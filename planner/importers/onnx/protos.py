@@ -128,7 +128,7 @@ class Symbols:
         return self.sizes.setdefault(name, self.fresh(name))
 
     def type_of(self, proto: onnx.TypeProto, source: str | None = None) -> TensorType | None:
-        """A new size of the input `source` gets a symbol, so that `--dim` can set it; any other is unknown."""
+        """A new size gets a symbol for `--dim` if it is of the input `source`, and else is unknown."""
         tensor = proto.tensor_type
         if not (tensor.HasField("shape") and tensor.elem_type):
             return None

@@ -1,4 +1,4 @@
-"""Finds indices that only count, as in `mask[arange(b), arange(s)]`. Such a gather must not force a dim whole."""
+"""Finds indices that only count, as in `mask[arange(b), arange(s)]`, and so need no dim whole."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -34,7 +34,18 @@ def parameters(sources: Sequence[Value], ops: Sequence[Op]) -> set[Value]:
                 uses[origin[x]].add("statistic")
             elif position >= _WEIGHTS_FROM.get(op.type, len(op.inputs)):
                 uses[origin[x]].add("index" if "gather" in op.type and position else "weight")
-    return {x for x in sources if x in origin and _is_parameter(x, uses[x])}
+    read = {x for op in ops for x in op.inputs}
+    held = [x for x in sources if x in origin and x in read]
+    # Some exporters put every weight in a Constant node. The others put none there.
+    kinds = {x.storage for x in held if "weight" in uses[x] and x.type.is_float and x.rank > 1}
+    return {x for x in held if (x.storage != "node" or kinds == {"node"}) and _is_parameter(x, uses[x])}
+
+
+def _is_mask(x: Value) -> bool:
+    if x.known is None:
+        return x.rank == 4 and x.shape[:2] == (1, 1)
+    binary = x.rank > 1 and np.array_equal(np.unique(x.known), [0, 1])
+    return binary or not np.all(np.abs(x.known) < _MASKED)
 
 
 def _is_parameter(x: Value, uses: set[str]) -> bool:
@@ -42,10 +53,9 @@ def _is_parameter(x: Value, uses: set[str]) -> bool:
         return x.storage == "parameter"
     if not x.type.is_float:
         return "int8" in x.dtype and "weight" in uses
-    known = x.known if x.known is not None and x.known.size else None
-    if known is not None and not np.all(np.abs(known) < _MASKED):
+    if x.storage in ("folded", "node") and x.known is not None and np.unique(x.known).size == 1:
         return False
-    if x.storage == "folded" and known is not None and known.min() == known.max():
-        return False
+    if "weight" in uses:
+        return True
     is_vector = sum(size != 1 for size in x.shape) == 1
-    return "weight" in uses or is_vector or (x.storage == "initializer" and elements(x.shape) > 1)
+    return (is_vector or (x.storage == "initializer" and elements(x.shape) > 1)) and not _is_mask(x)

@@ -17,10 +17,11 @@ from planner.importers.onnx.protos import Symbols, attribute, module_of, stored,
 from planner.importers.onnx.values import Unsupported, Value
 from planner.model.schema import MAX_OPS
 from rules.errors import PlannerError
+from rules.registry import require
 
 MAX_DEPTH = 32
-MIN_OPSET = 7
-"""Before it, ops broadcast by other rules."""
+_OLDEST_OPSET = 7
+"""Ops that had changed by then, as in how they broadcast, are not imported in their older forms."""
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 _parameters = cache(inspect.signature)
 
@@ -96,9 +97,11 @@ class Translator:
             need(not any(node.output[len(results) :]), "one of its optional outputs is not imported")
         except Unsupported as reason:
             if scope.in_spec:
-                raise
+                raise Unsupported(f"its definition has a {node.op_type}: {reason}") from None
             captured = [scope.values[each] for each in fallback.mentioned(node) if each in scope.values]
-            types = fallback.output_types(node, inputs, scope.types, scope.opsets, self.symbols, str(reason))
+            types = reason.types or fallback.output_types(
+                node, inputs, scope.types, scope.opsets, self.symbols, str(reason)
+            )
             emit.name, emit.module = name, module
             op_type = f"{domain_of(node) or 'onnx'}::{text(node.op_type)}"
             made = iter(emit.opaque(op_type, fallback.tensors([*inputs, *captured]), types, str(reason)))
@@ -122,13 +125,21 @@ class Translator:
         domain, op_type, opset = domain_of(node), text(node.op_type), self.emit.opset
         if function := self._functions.get((domain, node.op_type, node.overload)):
             return self._call(function, node, inputs, inner, {})
+        require(domain or opset > 0, "the model names no opset for it. Export the model again.", "bad_node")
         schema = defs.get_schema(op_type, opset, domain) if defs.has(op_type, opset, domain) else None
         if schema:
             _check(node, schema)
             need(domain or opset <= defs.onnx_opset_version(), f"opset {opset} needs a newer onnx package")
+            oldest = (
+                defs.has(op_type, _OLDEST_OPSET) and defs.get_schema(op_type, _OLDEST_OPSET).since_version
+            )
+            need(
+                domain or opset >= oldest,
+                f"opset {opset} is too old; convert the model with onnx.version_converter",
+            )
         try:
             key = f"{domain}::{op_type}" if domain else op_type
-            need(key in HANDLERS and (schema or domain), "it has no rule")
+            need(key in HANDLERS, "it has no rule")
             return self._handle(key, node, inputs, inner)
         except Unsupported:
             if not (schema and (function := self._definition(schema, node, inputs, opset))):
@@ -202,7 +213,7 @@ class Translator:
 
 
 def _with_arguments(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
-    """A node of a function's body, with the attributes of the call and without the inputs that it left out."""
+    """A node of a function's body, with the call's attributes and without the inputs that it left out."""
     if not scope.depth:
         return node
     bound = onnx.NodeProto()

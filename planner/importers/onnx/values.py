@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,12 +10,16 @@ from rules.arrays import Array
 from rules.sizes import Shape
 from rules.tensor_type import TensorType
 
-Storage = Literal["input", "parameter", "buffer", "initializer", "folded", "filled"]
-"""How the file holds a source. An exporter computed a `folded` one, and a `filled` one is a ConstantOfShape."""
+Storage = Literal["input", "parameter", "buffer", "initializer", "folded", "filled", "node"]
+"""How the file holds a source: `parameter` and `buffer` as it labels them, `folded` if the exporter
+computed it, `filled` by ConstantOfShape, or in a Constant `node`."""
 
 
 class Unsupported(Exception):
     """A valid node that our ops cannot express, and why. It runs replicated."""
+
+    types: Sequence[TensorType] = ()
+    """Of its outputs, where the handler found them."""
 
 
 @dataclass(eq=False)

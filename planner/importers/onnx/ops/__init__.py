@@ -1,6 +1,11 @@
 """How each ONNX op is written with ours, one family a file."""
 
-from planner.importers.onnx.ops import control, elementwise, indexing, layout, nn, reduction, windows  # noqa: F401
+import importlib
+import pkgutil
+
 from planner.importers.onnx.ops.table import HANDLERS
 
 __all__ = ["HANDLERS"]
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

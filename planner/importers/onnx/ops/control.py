@@ -8,8 +8,10 @@ from typing import Any
 
 from planner.importers.onnx.emitter import Emitter, listed, need, single
 from planner.importers.onnx.ops.table import HANDLERS, handles
-from planner.importers.onnx.values import Value
+from planner.importers.onnx.values import Unsupported, Value
 from rules.notation import dim_index
+from rules.sizes import UNKNOWN
+from rules.tensor_type import TensorType
 
 Body = Callable[..., list[Any]]
 MAX_UNROLLED = 1024
@@ -21,9 +23,20 @@ def _fixed(given: Any, default: Any = None) -> int:
     return int(number)
 
 
+def _either(a: Value, b: Value) -> TensorType:
+    return TensorType(tuple(i if i == j else UNKNOWN for i, j in zip(a.shape, b.shape, strict=True)), a.dtype)
+
+
 @handles("If")
 def branch(g: Emitter, condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    return tuple((then_branch if _fixed(condition) else else_branch)())
+    try:
+        taken = _fixed(condition)
+    except Unsupported as reason:
+        pairs = list(zip(then_branch(), else_branch(), strict=True))
+        if all(isinstance(a, Value) and isinstance(b, Value) and a.rank == b.rank for a, b in pairs):
+            reason.types = [_either(a, b) for a, b in pairs]
+        raise
+    return tuple((then_branch if taken else else_branch)())
 
 
 @handles("Loop")

@@ -4,15 +4,13 @@ import math
 from functools import reduce
 from typing import Any
 
-import numpy as np
-
 from planner.importers.onnx.emitter import Emitter, need, single
 from planner.importers.onnx.ops.table import HANDLERS, Handler, handles
 from planner.importers.onnx.protos import dtype_of
 from planner.importers.onnx.values import Value
 
-_SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 HardSwish IsNaN Log Log1p Mish
-Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh Equal Where"""
+_SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 HardSwish IsNaN Log Log1p
+Mish Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh Equal Where"""
 _RENAMED = {
     "Add Sum": "add",
     "Sub": "subtract",
@@ -121,48 +119,3 @@ def dropout(
     if single(training_mode, False) and single(ratio, 0.5):
         return (g("dropout", x, p=single(ratio, 0.5), mode="upscale_in_train"),)
     return x, g("full_like", x, value=1, dtype="bool" if g.opset >= 10 else x.dtype)
-
-
-def _per_axis(g: Emitter, x: Value, given: Value, axis: int, block_size: int) -> Value:
-    """A scale or a zero point, made to broadcast against `x`."""
-    if block_size:
-        return g("gather", given, g("trunc_divide", g("arange", end=x.shape[axis]), block_size), axis=axis)
-    return g("reshape", given, shape=[]) if given.shape == (1,) else g.along(given, axis, x.rank or 1)
-
-
-@handles("DequantizeLinear")
-def dequantize(
-    g: Emitter,
-    x: Value,
-    scale: Value,
-    zero: Value | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-) -> Value:
-    real = g.cast(x, scale.dtype)
-    if zero:
-        real = g("subtract", real, _per_axis(g, x, g.cast(zero, scale.dtype), axis, block_size))
-    real = g("multiply", real, _per_axis(g, x, scale, axis, block_size))
-    return g.cast(real, dtype_of(output_dtype)) if output_dtype else real
-
-
-@handles("QuantizeLinear")
-def quantize(
-    g: Emitter,
-    x: Value,
-    scale: Value,
-    zero: Value | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-    saturate: int = 1,
-) -> Value:
-    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else "uint8"
-    need("int" in dtype, "our kernels don't round to 8-bit floats")
-    steps = g("round", g("divide", x, _per_axis(g, x, scale, axis, block_size)))
-    if zero:
-        steps = g("add", steps, _per_axis(g, x, g.cast(zero, steps.dtype), axis, block_size))
-    return g.cast(g("clip", steps, min=np.iinfo(dtype).min, max=np.iinfo(dtype).max), dtype)

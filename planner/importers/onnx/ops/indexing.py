@@ -140,3 +140,31 @@ def non_zero(g: Emitter, x: Value) -> Value:
     if x.known is not None and x.known.dtype != object and x.rank and not x.weighted:
         return g.constant(x.known.nonzero())
     return g("transpose", g("nonzero", x), perm=[1, 0])
+
+
+@handles("TensorScatter")
+def tensor_scatter(
+    g: Emitter,
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    """`put_along_axis` takes positions modulo the length, which serves both modes."""
+    dim = dim_index(axis, cache.rank)
+    positions = g.along(g("arange", end=update.shape[dim]), dim, cache.rank)
+    if starts:
+        positions = g("add", positions, g.along(starts, 0, cache.rank))
+    return g("put_along_axis", cache, g("expand", positions, shape=update.shape), update, axis=dim)
+
+
+@handles("ReverseSequence")
+def reverse_sequence(
+    g: Emitter, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+) -> Value:
+    steps = g.along(g("arange", end=x.shape[time_axis]), time_axis, x.rank)
+    mirrored = g("subtract", g("subtract", g.along(lengths, batch_axis, x.rank), 1), steps)
+    index = g("where", g("less_than", mirrored, 0), steps, mirrored)
+    return g("take_along_axis", x, g("expand", index, shape=x.shape), axis=time_axis)

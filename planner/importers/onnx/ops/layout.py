@@ -24,7 +24,7 @@ _FAR = 2**31 - 1
 def constant(g: Emitter, **attrs: Any) -> Value:
     ((kind, value),) = attrs.items()
     if kind == "value":
-        return stored(value, g.name, "folded")
+        return stored(value, g.name, "node")
     need(kind.startswith(("value_int", "value_float")), "it is sparse, or it is text")
     return g.constant(value, "int64" if "int" in kind else "float32")
 
@@ -172,6 +172,9 @@ def pad(
     dims, widths, paddings = dim_indices(listed(axes, range(x.rank)), x.rank), listed(pads), [0] * 2 * x.rank
     for dim, before, after in zip(dims, widths[: len(dims)], widths[len(dims) :], strict=True):
         paddings[2 * dim : 2 * dim + 2] = before, after
+    if mode == "constant" and all(isinstance(w, int) for w in paddings) and min(paddings) < 0 < max(paddings):
+        x = g("pad", x, paddings=[max(width, 0) for width in paddings], pad_value=single(value, 0))
+        paddings = [min(width, 0) for width in paddings]  # a crop may reach into the other end's padding
     return g("pad", x, paddings=paddings, pad_value=single(value, 0), mode=mode)
 
 

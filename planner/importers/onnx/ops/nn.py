@@ -37,22 +37,6 @@ def gemm(
     return g("add", y, g.scale(c, beta)) if c and beta else y
 
 
-def centred(g: Emitter, x: Value, zero: Value | None, dim: int) -> Value:
-    """Quantized integers, widened and less their zero point, which may be a vector along `dim`."""
-    x = g.cast(x, "int32")
-    if zero is None:
-        return x
-    zero = g.cast(zero, "int32")
-    return g("subtract", x, g.along(zero, dim, x.rank) if zero.rank == 1 else zero)
-
-
-@handles("MatMulInteger")
-def matmul_integer(
-    g: Emitter, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
-) -> Value:
-    return g("matmul", centred(g, a, a_zero, -2), centred(g, b, b_zero, -1))
-
-
 def _along_classes(apply: Callable[[Emitter, Value, int], Value]) -> Handler:
     def handler(g: Emitter, x: Value, *, axis: int | None = None) -> Value:
         """Before opset 13, every dim from `axis` on holds classes."""

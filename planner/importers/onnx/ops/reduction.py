@@ -66,3 +66,8 @@ def cumsum(g: Emitter, x: Value, axis: Value, *, exclusive: int = 0, reverse: in
 def lp_normalization(g: Emitter, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     norm = HANDLERS[f"ReduceL{p}"](g, x, [axis])
     return g("divide", x, g("where", g("equal", norm, 0), 1, norm))
+
+
+@handles("GlobalLpPool")
+def global_lp_pool(g: Emitter, x: Value, *, p: int = 2) -> Value:
+    return g("pow", g("sum", g("pow", g("abs", x), y=p), axis=range(2, x.rank), keepdim=True), y=1 / p)

@@ -1,11 +1,11 @@
-"""Convolution, pooling and resizing."""
+"""Convolution and pooling."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from planner.importers.onnx.emitter import Emitter, need
 from planner.importers.onnx.folding import at_least
-from planner.importers.onnx.ops.nn import centred
 from planner.importers.onnx.ops.table import handles
 from planner.importers.onnx.values import Value
 from rules.registry import require
@@ -80,13 +80,6 @@ def conv(
     return _biased(g, g(f"conv{_spatial_rank(x)}d", x, w, groups=group, **attrs), bias)
 
 
-@handles("ConvInteger")
-def conv_integer(
-    g: Emitter, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attrs: Any
-) -> Value:
-    return conv(g, centred(g, x, x_zero, 1), centred(g, w, w_zero, 0), **attrs)
-
-
 @handles("ConvTranspose")
 def conv_transpose(
     g: Emitter,
@@ -129,7 +122,7 @@ def conv_transpose(
 
 def _pool(g: Emitter, x: Value, kernel: Ints, ceil_mode: int, window: dict[str, Any], **own: Any) -> Value:
     attrs = _window(x, kernel, **_only_window(window))
-    ceil = bool(ceil_mode) and window.get("auto_pad", "NOTSET") in ("NOTSET", "", "VALID")
+    ceil = bool(ceil_mode) and window.get("auto_pad", "NOTSET") in ("NOTSET", "")
     return g(f"pool{_spatial_rank(x)}d", x, kernel_size=kernel, ceil_mode=ceil, **attrs, **own)
 
 
@@ -161,3 +154,24 @@ def local_response_norm(
         x,
         g("pow", g("scale", g("reshape", mean, shape=x.shape), scale=alpha, bias=bias), y=-beta),
     )
+
+
+@handles("LpPool")
+def lp_pool(
+    g: Emitter, x: Value, *, kernel_shape: Ints, ceil_mode: int = 0, p: int = 2, **window: Any
+) -> Value:
+    powers = g("pow", g("abs", x), y=p)
+    if ceil_mode:  # pad to a whole last window, so that every mean has the same divisor
+        attrs = _window(x, kernel_shape, **_only_window(window))
+        need(attrs.get("paddings") is not None and not any(attrs["paddings"]), "it pads and rounds up")
+        shape = _pool(g, x, kernel_shape, ceil_mode, window).shape[2:]
+        rows = zip(x.shape[2:], shape, kernel_shape, attrs["strides"], attrs["dilations"], strict=True)
+        extra = [
+            (steps - 1) * stride + (k - 1) * dilation + 1 - size for size, steps, k, stride, dilation in rows
+        ]
+        window = window | {
+            "auto_pad": "NOTSET",
+            "pads": [0] * len(extra) + [e * at_least(e, 0) for e in extra],
+        }
+    mean = _pool(g, powers, kernel_shape, 0, window, pooling_type="avg", exclusive=False)
+    return g("pow", g.scale(mean, math.prod(kernel_shape)), y=1 / p)
