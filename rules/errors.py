@@ -2,6 +2,11 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from heapq import nlargest
+from os.path import commonprefix
+
+_MOST_COMPARED = 500
+"""difflib takes seconds over the names of a large graph."""
 
 
 class PlannerError(Exception):
@@ -27,5 +32,10 @@ class PlannerError(Exception):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or nothing when none is near."""
-    nearest = get_close_matches(word[:200].lower(), sorted(choices), n=1)
+
+    def shared_ends(choice: str) -> int:
+        return len(commonprefix([word, choice])) + len(commonprefix([word[::-1], choice[::-1]]))
+
+    likely = nlargest(_MOST_COMPARED, sorted(choices), key=shared_ends)
+    nearest = get_close_matches(word[:200].lower(), likely, n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

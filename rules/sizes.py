@@ -16,6 +16,7 @@ from rules.errors import PlannerError
 Monomial = tuple[str, ...]
 MAX_EXPRESSION_LENGTH = 500
 MAX_TERMS = 64
+MAX_NUMBER = 2**128
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
         total[names] += coefficient
     kept = sorted(term for term in total.items() if term[1])
     if len(kept) > MAX_TERMS or sum(len(name) for names, _ in kept for name in names) > MAX_EXPRESSION_LENGTH:
+        return UNKNOWN
+    if any(abs(coefficient) > MAX_NUMBER for _, coefficient in kept):
         return UNKNOWN
     return Symbolic(tuple(kept)) if any(names for names, _ in kept) else total[()]
 
@@ -159,7 +162,8 @@ def parse_size(text: str, dims: Mapping[str, int]) -> Size:
                 return -evaluate(operand)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
                 result: Size = _OPERATORS[type(op)](evaluate(left), evaluate(right))
-                return result
+                if abs(counted(result)) <= MAX_NUMBER:
+                    return result
         raise ValueError
 
     try:

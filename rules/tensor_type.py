@@ -67,6 +67,7 @@ def parse_dtype(text: str) -> str:
 
 
 def parse_shape(sizes: Sequence[int | str], dims: Mapping[str, int]) -> Shape:
+    checked_shape([1] * len(sizes))  # the rank, before any time goes into the sizes
     parsed = [parse_size(size, dims) if isinstance(size, str) else size for size in sizes]
     return checked_shape(
         UNKNOWN if size == -1 and given in (-1, "-1") else size

@@ -194,7 +194,10 @@ class Builder:
 
 def _check_value(tensor: Tensor) -> None:
     try:
-        shape = np.asarray(tensor.value, dtype=float).shape
+        value = np.asarray(tensor.value)
+        if value.dtype == object and None in value:  # NumPy would read null as NaN
+            raise ValueError
+        shape = value.astype(float).shape
     except (ValueError, TypeError, OverflowError):
         raise PlannerError(
             "bad_value", "its value must be a number, or lists of numbers of equal length."

@@ -44,7 +44,7 @@ def _likely_cause(error: json.JSONDecodeError) -> str:
         return "it ends early, so it was probably cut off"
     if after[0] in "'\u2018\u2019\u201c\u201d":
         return 'JSON needs plain double quotes (")'
-    return error.msg[0].lower() + error.msg[1:]
+    return f"{error.msg[0].lower()}{error.msg[1:]}, but it has {after[:20]!r}"
 
 
 def _nests_too_deep(document: Any) -> bool:

@@ -76,8 +76,8 @@ class GraphSpec(Strict):
     cluster: str | dict[str, Any] | None = None
     dims: dict[str, Annotated[int, Field(ge=0)]] = {}
     custom_ops: dict[Name, CustomOpSpec | str] = {}
-    tensors: list[TensorSpec]
-    ops: list[OpSpec] = Field(max_length=MAX_OPS)
+    tensors: list[TensorSpec] = Field(fail_fast=True)
+    ops: list[OpSpec] = Field(max_length=MAX_OPS, fail_fast=True)
     outputs: list[Name] | None = None
 
 
@@ -164,11 +164,11 @@ class Summary(Strict):
 
 class PlanSpec(GraphSpec):
     mesh: MeshSpec
-    tensors: list[PlanTensor]  # type: ignore[assignment]
-    ops: list[PlanOp]  # type: ignore[assignment]
+    tensors: list[PlanTensor] = Field(fail_fast=True)  # type: ignore[assignment]
+    ops: list[PlanOp] = Field(fail_fast=True)  # type: ignore[assignment]
     options: dict[str, Any] = {}
     expanded: list[OpSpec] = Field([], description="The graph's ops that the planner replaced with several.")
-    reshards: list[ReshardSpec]
+    reshards: list[ReshardSpec] = Field(fail_fast=True)
     summary: Summary
     warnings: list[Notice] = []
     search: dict[str, Any] | None = Field(None, description="What `auto` compared its plan with.")

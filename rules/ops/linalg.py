@@ -9,13 +9,16 @@ from rules.notation import aligned, bind, names, spell
 from rules.ops.elementwise import gelu
 from rules.registry import op, require
 from rules.signature import Signature
-from rules.sizes import product
-from rules.tensor_type import TensorType
+from rules.sizes import elements, product
+from rules.tensor_type import MAX_ELEMENTS, TensorType
 
 
 def _contraction(notation: str, *inputs: TensorType, **traits: Any) -> Signature:
     traits.setdefault("linear", tuple((i,) for i in range(len(inputs))))
     signature = bind(notation, *inputs, **traits)
+    require(
+        elements(signature.sizes) <= MAX_ELEMENTS**2, "it is past the limit of 2**200 products.", "too_large"
+    )
     return replace(signature, flops=2 * product(signature.sizes) if len(inputs) > 1 else 0)
 
 

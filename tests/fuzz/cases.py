@@ -119,7 +119,7 @@ def custom_op(random):
         return [random.choices(words, k=random.randrange(4)) for _ in range(random.randrange(1, 3))]
 
     read, written = operands(), operands()
-    inputs = [_operand(random, [4] * len(dims)) for dims in read]
+    inputs = [_operand(random, [4] * len(dims)) | {"dtype": "float32"} for dims in read]
     graph = graph_of({"op": "mine", "mesh": [2, 2], "attrs": {}, "inputs": inputs}, len(written))
     spec = {
         "signature": " -> ".join(", ".join(map(" ".join, side)) for side in (read, written)),

@@ -1,9 +1,12 @@
 """Inputs that once gave a crash or a wrong plan."""
 
+from string import ascii_lowercase
+
 import pytest
 
 import planner
 from api.examples import GRAPH
+from rules.errors import suggest
 from tests.fuzz.cases import graph_of
 
 
@@ -22,6 +25,10 @@ def pending(dtype):
         (one_op("pad", {"shape": [1]}, paddings=[-2, 1]), "crops more"),
         (one_op("arange", start=10**400, end=1), "larger than any float"),
         (one_op("arange", start=-1e308, end=1e308), "above 2"),
+        (one_op("relu", {"shape": ["1e300*" * 20 + "1"]}), "not a size"),
+        (one_op("relu", {"shape": [2], "dtype": "int64", "value": [None, 1]}), "must be a number"),
+        (one_op("einsum", *[{"shape": [2**48]}] * 26, equation=",".join(ascii_lowercase) + "->"), "limit"),
+        (GRAPH | {"ops": [{}] * 400_000}, r"ops\[0\]"),
     ],
 )
 def test_refused(graph, words):
@@ -55,3 +62,8 @@ def test_a_training_plan_that_lost_a_gradients_origin_fails(name):
     plan = planner.propagate(GRAPH, train=True)
     next(tensor for tensor in plan["tensors"] if tensor["name"] == name)["origin"] = "nothing"
     assert not planner.verify(plan)["ok"]
+
+
+def test_the_nearest_of_many_names_is_suggested():
+    names = [f"model.layers.{i}.mlp.weight" for i in range(20_000)]
+    assert "'model.layers.17345.mlp.weight'" in suggest("model.layers.17345.mlp.wieght", names)

@@ -69,6 +69,7 @@ def test_a_whole_number_may_be_written_as_a_float(plan_of, whole, spelled):
         (TEXT.replace("256", "9" * 5000), "digits"),
         (TEXT.encode("cp1252"), "UTF-8"),
         (TEXT.replace("größe", "\\ud800"), "UTF-8"),
+        (f"```json\n{TEXT}\n```", "but it has '```json"),
         ("\n", "empty"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
     ],
