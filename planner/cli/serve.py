@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from rules.errors import PlannerError
+
 app = typer.Typer()
 
 
@@ -19,4 +21,8 @@ def serve(
 
     # Named rather than imported, since imports run from `api` to `planner`.
     # The service has its own workers, so WEB_CONCURRENCY must not multiply it.
-    uvicorn.run("api.app:app", host=host, port=port, workers=1)
+    try:
+        uvicorn.run("api.app:app", host=host, port=port, workers=1)
+    except SystemExit:
+        message = f"the service could not start on {host}:{port}, as logged above. Check --host and --port."
+        raise PlannerError("bad_address", message, "port") from None
