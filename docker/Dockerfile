@@ -1,0 +1,21 @@
+# Build from the repository's root: docker build -f docker/Dockerfile -t spmd-planner .
+FROM python:3.11-slim AS build
+WORKDIR /src
+COPY pyproject.toml README.md ./
+COPY rules rules
+COPY planner planner
+COPY api api
+COPY examples examples
+RUN python -m venv --without-pip /opt/planner \
+    && pip --python /opt/planner/bin/python install --no-cache-dir .
+
+FROM python:3.11-slim
+COPY --from=build /opt/planner /opt/planner
+ENV PATH=/opt/planner/bin:$PATH PLANNER_HOST=0.0.0.0 PLANNER_PORT=8000
+RUN useradd --uid 10001 --no-create-home planner
+USER 10001
+EXPOSE 8000
+HEALTHCHECK --interval=10s --timeout=3s --start-period=30s \
+    CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['PLANNER_PORT'])); c.request('GET', '/healthz'); assert c.getresponse().status == 200"]
+ENTRYPOINT ["planner"]
+CMD ["serve"]
