@@ -1,4 +1,4 @@
-"""A Hugging Face `config.json`: the model is built and traced on the meta device, with no weights or network."""
+"""A Hugging Face `config.json`: the model is traced on the meta device, with no weights or network."""
 
 import copy
 import logging
@@ -145,6 +145,9 @@ def _architecture(config: Any) -> Any:
         if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
             message = f"transformers has no architecture {name!r:.80}. Correct it, or remove `architectures`."
             raise PlannerError("bad_config", message, "architectures")
+        if found.config_class.model_type != config.model_type:
+            message = f"{name} is not a {config.model_type!r} model. Correct `architectures` or `model_type`."
+            raise PlannerError("bad_config", message, "architectures")
         return found
     tasks = ["CAUSAL_LM"] if getattr(config, "is_decoder", False) else _TASKS
     tables = [
@@ -191,7 +194,7 @@ def _traced(model: Any, entered: Callable[[str], object]) -> Program:
 
 
 def _with_loss(document: Document) -> Document:
-    """transformers' own: each position predicts the next token, in float32, averaged over all but the last."""
+    """The model's own: each position but the last predicts the next token, in float32, and they average."""
     labels = {"axes": [1], "starts": [1], "ends": ["sequence+1"]}
     steps: list[tuple[str, list[str], list[str], dict[str, Any]]] = [
         ("cast", ["logits"], ["loss/logits"], {"dtype": "float32"}),

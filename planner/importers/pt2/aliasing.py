@@ -13,6 +13,7 @@ from planner.importers.pt2.writer import Value, Writer
 from rules.errors import PlannerError
 from rules.sizes import Size, product
 
+REMOVE_WRITES = "Call `.run_decompositions({})` on the program, which removes such writes."
 _SAME = {"alias", "detach", "lift_fresh", "positive", "resolve_conj", "resolve_neg"}
 _SAME_IF_UNCHANGED = {"to", "type_as", "contiguous", "dropout", "feature_dropout"}
 _VIEWS_IF_POSSIBLE = {"reshape", "reshape_as", "flatten", "ravel"}
@@ -68,6 +69,11 @@ def _runs(meta: Json) -> list[tuple[Size, Size]]:
     return [run for run in zip(type_of(meta).shape, strides_of(meta), strict=True) if run[0] != 1]
 
 
+def same_elements(a: Json, b: Json) -> bool:
+    """Whether two views of one memory walk it alike."""
+    return _runs(a) == _runs(b) and a["storage_offset"] == b["storage_offset"]
+
+
 def _shares_memory(slot: Slot) -> bool:
     assert slot.view
     view, own, base = slot.view, slot.meta, slot.view.base.meta
@@ -106,7 +112,4 @@ def _put_back(w: Writer, view: View, base: Value, value: Value) -> Value:
         return w.concat(parts, dim)
     if view.op in ("expand", "expand_as", "broadcast_to") and product(base.shape) == product(value.shape):
         return w.reshape(value, base.shape)
-    raise PlannerError(
-        "unsupported_op",
-        f"it writes in place to the result of {view.op}. Export with `.run_decompositions({{}})`, which removes writes.",
-    )
+    raise PlannerError("unsupported_op", f"it writes in place to the result of {view.op}. {REMOVE_WRITES}")

@@ -96,8 +96,8 @@ class _Archive:
 
     def _no_program(self) -> str:
         causes = {
-            "serialized_exported_program.json": "is in the format of torch 2.7 and before. Save it with a newer torch.",
-            "data.pkl": "comes from torch.save or TorchScript, which keep no exported graph. Use torch.export.save.",
+            "serialized_exported_program.json": "is in an old format. Save it with torch 2.9 or later.",
+            "data.pkl": "comes from torch.save or TorchScript, not from torch.export.save. Export the model.",
         }
         names = {name.rpartition("/")[2] for name in self.members}
         unknown = "has no models/model.json. Save the program with torch.export.save, and don't compile it."

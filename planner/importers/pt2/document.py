@@ -1,4 +1,4 @@
-"""The graph document of what was written: only the ops that the outputs need, each tensor with its own name."""
+"""The graph document: only the ops that the outputs need, and each tensor under a name of its own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,8 +22,7 @@ def document_of(w: Writer, sources: Sequence[Source], outputs: Sequence[Value]) 
             needed.update(op.inputs)
             ops.append(op)
     ops.reverse()
-    tables = [Source(value, "constant", [], read=table.copy) for value, table in w.tables.items()]
-    listed = [s for s in (*sources, *tables) if s.role != "constant" or s.value in needed]
+    listed = [s for s in sources if s.role != "constant" or s.value in needed]
     # Where two want one name, the user's own comes before a node's.
     by_claim = sorted(listed, key=lambda source: source.role == "input")
     names = _unique([*(s.value for s in by_claim), *outputs, *(x for op in ops for x in op.outputs)])

@@ -1,4 +1,4 @@
-"""Calls an exported graph's nodes in torch, one by one. torch's own loader would evaluate text from the file."""
+"""Calls an exported graph's nodes one by one. torch's own loader would evaluate text from the file."""
 
 import math
 import operator
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from planner.importers.pt2.schema import WRAPPERS, Json, dtype_of, member, tensor_names
+from planner.importers.pt2.schema import WRAPPERS, Json, Program, dtype_of, member, tensor_names
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow neg pos eq ne lt le gt ge and_ or_ lshift rshift"
 _ON_SIZES = {
@@ -35,10 +35,10 @@ def running_dtype(name: str) -> Any:
     return torch.float32 if "float" in name and name != "float64" else getattr(torch, name)
 
 
-def user_outputs(module: Json, sources: Mapping[str, Any]) -> list[Any]:
-    values = dict(sources)
-    with torch.no_grad():
-        _run(module["graph"], values)
+def run_graph(program: Program, sources: Mapping[str, Any]) -> list[Any]:
+    """The user's outputs, from the tensors of the placeholders. autograd can follow it."""
+    module, values = program.module, dict(sources)
+    _run(module["graph"], values)
     listed = zip(module["signature"]["output_specs"], module["graph"]["outputs"], strict=True)
     kept = [output for spec, output in listed if member(spec)[0] in ("user_output", "loss_output")]
     return [values[name] for output in kept for name in tensor_names(output)]
@@ -54,7 +54,9 @@ def _run(graph: Json, values: dict[str, Any]) -> None:
             at = [member(each["arg"])[0] for each in node["inputs"]].index("as_graph")
             inner = arguments[at]["graph"]
             own = _assigned(inner["inputs"], arguments[at + 1 :])
-            _run(inner, own)
+            enabled = arguments[0] if target.endswith(WRAPPERS[0]) else torch.is_grad_enabled()
+            with torch.set_grad_enabled(enabled):
+                _run(inner, own)
             result = [_argument(output, own) for output in inner["outputs"]]
         elif target in _ON_SIZES:
             result = _ON_SIZES[target](*arguments)

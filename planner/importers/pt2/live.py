@@ -14,8 +14,10 @@ from rules.errors import PlannerError
 
 try:
     import torch
-    from torch._export.serde import schema, serialize
+    from torch._export.serde import serialize
     from torch._subclasses.fake_tensor import is_fake
+
+    from planner.importers.pt2.interpreter import run_graph, running_dtype
 except ImportError:
     raise PlannerError(
         "missing_extra", "running a .pt2 file needs torch. Run: pip install 'spmd-planner[torch]'", "torch"
@@ -49,7 +51,7 @@ def _array(tensor: Any) -> Array:
 
 
 def runnable(program: Program, document: Document) -> Original:
-    """torch runs the file's own graph. Unlike `torch.export.load`, this unpickles nothing."""
+    """torch's kernels run the file's graph. Unlike `torch.export.load`, this unpickles nothing."""
     sources = sources_of(program)
     weights = {}
     for source in sources:
@@ -65,7 +67,7 @@ def runnable(program: Program, document: Document) -> Original:
         tensors = {}
         for source in sources:
             array = values[names[source]] if source in names else weights[source.value.name]
-            tensor = torch.tensor(array).to(getattr(torch, source.value.dtype))
+            tensor = torch.tensor(array).to(running_dtype(source.value.dtype))
             tensors |= dict.fromkeys(source.placeholders, tensor)
         try:
             results = run_graph(program, tensors)
@@ -77,17 +79,3 @@ def runnable(program: Program, document: Document) -> Original:
 
     listed = {tensor["name"] for tensor in document["tensors"]}
     return Original({name: array for name, array in weights.items() if name in listed}, run)
-
-
-def run_graph(program: Program, tensors: Mapping[str, Any]) -> list[Any]:
-    module = serialize._dict_to_dataclass(schema.GraphModule, program.module)
-    loaded = serialize.GraphModuleDeserializer().deserialize(module, {}, {})
-    arguments = [
-        tensors.get(spec.arg.name, getattr(spec.arg, "value", None)) for spec in loaded.signature.input_specs
-    ]
-    results = torch.fx.Interpreter(loaded.graph_module).run(*arguments, enable_io_processing=False)
-    return [
-        result
-        for spec, result in zip(loaded.signature.output_specs, results, strict=True)
-        if spec.kind.name in ("USER_OUTPUT", "LOSS_OUTPUT") and isinstance(result, torch.Tensor)
-    ]

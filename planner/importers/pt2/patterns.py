@@ -113,6 +113,8 @@ def _derived(
             return uniform(constant(x))
         case "expand", x:
             return _each(x, lambda ramp: ramp)
+        case "tile", x if _long_dims(inputs[0].shape).items() <= _long_dims(result.shape).items():
+            return _each(x, lambda ramp: ramp)
         case "reshape", x:
             before, after = _long_dims(inputs[0].shape), _long_dims(result.shape)
             if [*before.values()] == [*after.values()]:

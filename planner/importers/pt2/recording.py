@@ -171,6 +171,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             "dtype": _DTYPE_CODES[tensor.dtype],
             "sizes": [self._size(size) for size in tensor.shape],
             "strides": [self._size(stride) for stride in tensor.stride()],
+            "storage_offset": self._size(tensor.storage_offset()),
             "requires_grad": tensor.requires_grad,
             "device": tensor.device.type,
         }

@@ -1,10 +1,11 @@
 """Walks an exported graph, and has each node written as the planner's ops."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from planner.importers.pt2.aliasing import MAY_BE_VIEWS, Slot, View, read, write
+from planner.importers.pt2.aliasing import MAY_BE_VIEWS, REMOVE_WRITES, Slot, View, read, same_elements, write
 from planner.importers.pt2.archive import MALFORMED, malformed
 from planner.importers.pt2.aten import lowering_of
 from planner.importers.pt2.document import document_of
@@ -88,11 +89,8 @@ class _Scope:
                 self.items[member(node["outputs"][0])[1]["as_name"]] = self.w.detach(item)
             elif names:
                 self._node(node, target, names)
-            elif target.split(".")[1:2] and target.split(".")[1].endswith("_"):
-                raise PlannerError(
-                    "unsupported_op",
-                    f"{target} only writes in place. Export with `.run_decompositions({{}})`, which removes writes.",
-                )
+            elif re.fullmatch(r"\w+\.\w*[^_]_\.\w+", target):
+                raise PlannerError("unsupported_op", f"{target} only writes in place. {REMOVE_WRITES}")
 
     def outputs(self, specs: Json) -> list[Value]:
         """Under their own names, each a tensor that an op writes. Updates of buffers are left out."""
@@ -146,6 +144,10 @@ class _Scope:
             op, destination = _IN_PLACE_OPERATORS.get(op, op[:-1]), next(iter(given.values()))
         elif arguments.pop("out", None):
             destination = given["out"]
+        if op == "as_strided" and same_elements(
+            self.metas[names[0]], self.metas[tensor_names(given["x"])[0]]
+        ):
+            op = "view"
         results = [type_of(self.metas[name]) for name in names]
         written = partial(self._written, target, op, names[0], module_of(node), results)
         values = written(arguments)
@@ -187,7 +189,7 @@ class _Scope:
                 raise
             values = []
         if len(values) < len(results):
-            op_type = target if "." in target else f"torch.{target}"  # never one of the planner's own names
+            op_type = target if "." in target else f"torch.{target}"  # never a name of ours
             values += w.opaque(op_type, list(_tensors_in(list(arguments.values()))))[len(values) :]
         return values
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from planner.importers.pt2.patterns import Pattern, constant, pattern_of
 from planner.model.schema import MAX_OPS
-from rules.arrays import Array
 from rules.binding import bind_op
 from rules.errors import PlannerError
 from rules.notation import dim_index
@@ -80,7 +79,6 @@ def to_json(value: Any) -> Any:
 class Writer:
     def __init__(self) -> None:
         self.ops: list[Op] = []
-        self.tables: dict[Value, Array] = {}
         self._types: dict[Hashable, tuple[tuple[TensorType, ...], bool]] = {}
         self.begin("", None, [])
 
@@ -127,11 +125,6 @@ class Writer:
     def _fresh(self) -> str:
         self._count += 1
         return f"{self.name}/{self._count}"
-
-    def table(self, values: Array, dtype: str) -> Value:
-        value = Value(TensorType(values.shape, dtype), self._fresh())
-        self.tables[value] = values
-        return value
 
     def full(self, shape: Sequence[Size], value: Scalar, dtype: str) -> Value:
         supported(UNKNOWN not in (*shape, value))

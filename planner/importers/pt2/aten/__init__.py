@@ -9,6 +9,7 @@ from planner.importers.pt2.aten import (  # noqa: F401
     linalg,
     normalization,
     pointwise,
+    recurrent,
     reductions,
 )
 from planner.importers.pt2.aten.table import lowering_of

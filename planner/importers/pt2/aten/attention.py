@@ -10,7 +10,7 @@ from rules.sizes import Shape, product
 
 
 def _unrepeated(x: Value) -> Value:
-    """Grouped-query attention repeats each key head by unsqueeze, expand and reshape. The kernel needs no copies."""
+    """Keys before their heads were repeated by unsqueeze, expand and reshape. The kernel needs no copies."""
     repeated = x.before("reshape")
     single = repeated and repeated.before("expand")
     if not (repeated and single and x.rank == 4 and single.rank == repeated.rank == 5):

@@ -1,19 +1,18 @@
 """Convolution, pooling and resampling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from planner.importers.pt2.aten.indexing import windows
 from planner.importers.pt2.aten.layout import padded
 from planner.importers.pt2.aten.table import add, lowers
 from planner.importers.pt2.writer import Value, Writer, supported
-from rules.arrays import Array
 
 Ints = Sequence[int]
-MAX_RESAMPLED = 2**16
+_NEAREST = {"mode": "nearest", "coordinates": "asymmetric", "rounding": "floor"}
+_NEAREST_EXACT = {"mode": "nearest", "rounding": "round_prefer_ceil"}
+_SMOOTHED = {"antialias": True, "exclude_outside": True, "cubic_coefficient": -0.5}
 
 
 def _each(values: Ints, rank: int) -> list[int]:
@@ -94,51 +93,22 @@ def _adaptive_pool(kind: str, rank: int, w: Writer, x: Value, output_size: Ints)
     return _pooled(w, x, rank, pooling_type=kind, kernel_size=w.shape[-rank:], adaptive=True)
 
 
-def _cubic(distance: Array, a: float = -0.75) -> Array:
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    return np.where(distance <= 1, near, (((distance - 5) * distance + 8) * distance - 4) * a)
-
-
-_FILTERS: dict[str, tuple[range, Callable[[Array], Array]]] = {
-    "linear": (range(2), lambda distance: 1 - distance),
-    "cubic": (range(-1, 3), _cubic),
-}
-
-
-def _resampled(w: Writer, x: Value, dim: int, mode: str, aligned: bool, scale: float | None) -> Value:
-    old, new = x.shape[dim], w.shape[dim]
-    if old == new and scale in (None, 1):
-        return x
-    if not (isinstance(old, int) and isinstance(new, int) and new <= MAX_RESAMPLED):
-        supported(mode == "nearest" and scale and scale % 1 == 0)
-        return w("gather", x, w("floor_divide", w.arange(new), w.tensor(scale or 1, "int64")), axis=dim)
-    ratio, steps = 1 / scale if scale else old / new, np.arange(new)
-    if mode not in _FILTERS:  # torch rounds in float32
-        nearest = ((steps + 0.5 * (mode == "nearest_exact")).astype("float32") * np.float32(ratio)).astype(
-            int
-        )
-        return w("gather", x, w.table(np.minimum(nearest, old - 1), "int64"), axis=dim)
-    at = steps * (old - 1) / max(new - 1, 1) if aligned else (steps + 0.5) * ratio - 0.5
-    offsets, weight_of = _FILTERS[mode]
-    taps = np.floor(at)[:, None] + offsets
-    weights = weight_of(np.abs(at[:, None] - taps)).reshape(*taps.shape, *[1] * (x.rank - dim - 1))
-    seen = w("gather", x, w.table(taps.clip(0, old - 1).astype(int), "int64"), axis=dim)
-    return w("sum", w("multiply", seen, w.table(weights, x.dtype)), axis=[dim + 1])
-
-
 def _upsample(
-    mode: str,
+    attrs: Mapping[str, Any],
     w: Writer,
     x: Value,
     output_size: Ints | None,
     align_corners: bool = False,
     scale_factors: Sequence[float] | None = None,
-    **scales: float | None,
+    **by_dim: float | None,
 ) -> Value:
+    if x.shape == w.shape:
+        return x
     names = ["scales"] if x.rank == 3 else ["scales_d", "scales_h", "scales_w"][5 - x.rank :]
-    for dim, scale in enumerate(scale_factors or [scales.get(name) for name in names], 2):
-        x = _resampled(w, x, dim, mode, align_corners, scale)
-    return x
+    given = scale_factors or [by_dim.get(name) for name in names]
+    supported(all(given) or not any(given))
+    placed = {"coordinates": "align_corners"} if align_corners else {"scales": given if all(given) else []}
+    return w("interpolate", x, axes=range(2, x.rank), sizes=w.shape[2:], **attrs, **placed)
 
 
 def _regrouped(w: Writer, x: Value, last: Sequence[Any], order: Ints) -> Value:
@@ -168,14 +138,16 @@ for _rank in (1, 2, 3):
             f"adaptive_avg_pool{_rank}d" + f" _adaptive_avg_pool{_rank}d" * (_rank > 1): partial(
                 _adaptive_pool, "avg", _rank
             ),
-            f"upsample_nearest{_rank}d": partial(_upsample, "nearest"),
-            f"_upsample_nearest_exact{_rank}d": partial(_upsample, "nearest_exact"),
+            f"upsample_nearest{_rank}d": partial(_upsample, _NEAREST),
+            f"_upsample_nearest_exact{_rank}d": partial(_upsample, _NEAREST_EXACT),
         }
     )
 add(
     {
-        "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": partial(_upsample, "linear"),
-        "upsample_bicubic2d": partial(_upsample, "cubic"),
+        "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": partial(_upsample, {"mode": "linear"}),
+        "upsample_bicubic2d": partial(_upsample, {"mode": "cubic"}),
+        "_upsample_bilinear2d_aa": partial(_upsample, {"mode": "linear", **_SMOOTHED}),
+        "_upsample_bicubic2d_aa": partial(_upsample, {"mode": "cubic", **_SMOOTHED}),
         "pixel_shuffle": lambda w, x, upscale_factor: _regrouped(
             w, x, (w.shape[-3], upscale_factor, upscale_factor, *x.shape[-2:]), (0, 3, 1, 4, 2)
         ),

@@ -35,7 +35,7 @@ def _embedding(
 
 
 def _by_dim(w: Writer, indices: Sequence[Value | None]) -> tuple[dict[int, Value], Shape, int]:
-    """The integer index of each indexed dim, the shape that they broadcast to, and its place in the result."""
+    """Each indexed dim's integer index, the shape that they broadcast to, and its place in the result."""
     spread: list[Value | None] = []
     for index in indices:
         if index and index.dtype in ("bool", "uint8"):
@@ -194,7 +194,7 @@ add(
         "gather": lambda w, x, dim, index: w(
             "take_along_axis", _trimmed(w, x, index, x.dim(dim)), index, axis=dim
         ),
-        "take_along_dim": lambda w, x, indices, dim: w("take_along_axis", x, indices, axis=dim),
+        "take_along_dim": lambda w, x, indices, dim=None: w("take_along_axis", x, indices, axis=dim),
         "scatter_add": lambda w, x, dim, index, src: _scatter(w, x, dim, index, src, reduce="add"),
         "index_add": lambda w, x, dim, index, source, alpha=1: _put_along(
             w, x, dim, index, w.scale(source, alpha), True

@@ -6,6 +6,7 @@ from string import ascii_letters
 from planner.importers.pt2.aten.indexing import buckets
 from planner.importers.pt2.aten.table import add, lowers
 from planner.importers.pt2.writer import Scalar, Value, Writer, supported
+from rules.sizes import UNKNOWN, product
 
 
 def _untransposed(x: Value) -> tuple[Value, bool]:
@@ -17,8 +18,11 @@ def _untransposed(x: Value) -> tuple[Value, bool]:
 def _projection(w: Writer, x: Value, weight: Value, transposed: bool, bias: Value | None = None) -> Value:
     """Where x had its leading dims merged for this, they stay apart: each can then be split on its own."""
     rows, source = x.shape[:-1], x.before("reshape")
-    if source and source.rank > x.rank and source.shape[-1] == x.shape[-1] and (not bias or bias.rank == 1):
-        x = source
+    if source and x.rank == 2 and (not bias or bias.rank == 1):
+        merged = next(
+            (n for n in range(2, source.rank) if product(source.shape[:n]) == rows[0] != UNKNOWN), 0
+        )
+        x = w.reshape(source, (*source.shape[:merged], x.shape[-1])) if merged else x
     x, weight = w.cast(x, w.dtype), w.cast(weight, w.dtype)
     if bias:
         y = w("linear_v2", x, weight, w.cast(bias, w.dtype), transpose_weight=transposed)

@@ -145,9 +145,9 @@ def _channel_dropout(w: Writer, x: Value, p: float, train: bool) -> Value:
     return w("multiply", x, w("dropout", ones, p=p, mode="upscale_in_train"))
 
 
-_SAME_NAME = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfinv exp expm1 floor hardswish isfinite
-isinf isnan lgamma log log10 log1p log2 logical_not mish reciprocal relu relu6 rsqrt selu sigmoid sign silu sin sinh
-sqrt square tan tanh trunc"""
+_SAME_NAME = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfinv exp expm1 floor
+hardswish isfinite isinf isnan lgamma log log10 log1p log2 logical_not mish reciprocal relu relu6 rsqrt selu
+sigmoid sign silu sin sinh sqrt square tan tanh trunc"""
 _BINARY = {
     **{name: name for name in ("atan2", "fmax", "fmin", "floor_divide", "heaviside", "remainder")},
     "maximum max": "maximum",
