@@ -1,9 +1,9 @@
 """The hardware that a plan is priced for. A GB is 1e9 bytes, and a link's speed is for one direction."""
 
 from importlib.resources import files
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from planner.model.documents import parse_json
 from planner.model.schema import Strict, validate
@@ -15,6 +15,7 @@ RESERVE = 0.1
 """The share of memory left to the framework's workspaces and to fragmentation."""
 _PRESETS = files(__package__) / "presets"
 _ONE_LINE = r"^[^\p{C}]*$"
+_Whole = Annotated[int, BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
 
 
 class _Figures(Strict):
@@ -29,6 +30,10 @@ class Kernels(_Figures):
     launch_us: float = Field(default=1.7, ge=0, le=1e4)
     matrix_efficiency: float = Field(default=0.75, ge=0.001, le=1)
     memory_efficiency: float = Field(default=0.92, ge=0.001, le=1)
+    strided_slowdown: float = Field(default=2.0, ge=1, le=100)
+    """Of an op that works out each element's address, as a broadcast does, and so cannot load vectors."""
+    unaligned_slowdown: float = Field(default=1.8, ge=1, le=100)
+    """Of a matrix product, for each halving of its rows' alignment below 16 bytes."""
 
 
 class Link(_Figures):
@@ -59,13 +64,13 @@ class NodeLink(Link):
 
 class Cluster(_Figures):
     name: str = Field(default="custom", min_length=1, max_length=200, pattern=_ONE_LINE)
-    devices_per_node: int = Field(ge=1, le=MAX_DEVICES)
+    devices_per_node: _Whole = Field(ge=1, le=MAX_DEVICES)
     memory_gb: float = Field(ge=1e-9, le=1e5)
     tflops: float = Field(ge=1e-6, le=1e6, description="Dense, in bfloat16.")
     memory_gb_per_s: float = Field(ge=1e-3, le=1e6)
     intra_node_gb_per_s: float = Field(ge=1e-3, le=1e5, description="For each device.")
     inter_node_gb_per_s: float = Field(ge=1e-3, le=1e5, description="For each device, not for the node.")
-    torus_dims: int = Field(default=0, ge=0, le=6, description="0 where a switch joins a node's devices.")
+    torus_dims: _Whole = Field(default=0, ge=0, le=6, description="0 where a switch joins a node's devices.")
     overlap: float = Field(default=0.0, ge=0, le=1)
     kernels: Kernels = Field(default_factory=Kernels)
     intra_node: NodeLink = Field(default_factory=NodeLink)

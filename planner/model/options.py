@@ -37,7 +37,7 @@ class SearchOptions(Options):
     recompute: Literal["none", "full", "auto"] = "auto"
     devices: int | None = Field(None, ge=1)
     memory: ByteSize | None = Field(None, gt=0)
-    time_limit: float | None = Field(None, gt=0)
+    time_limit: float | None = Field(None, gt=0, allow_inf_nan=False)
 
 
 def local_options(option_type: type[Model], given: Mapping[str, Any]) -> Model:

@@ -82,7 +82,7 @@ def test_ops(client):
         ("propagate?mesh=dp=2&mesh=dp=4", "twice"),
         ("propagate?train=perhaps", "boolean"),
         ("propagate?pin=nothing=dp", "matches no tensor"),
-        ("auto?time-limit=nan", "time_limit"),
+        ("auto?time-limit=inf", "time_limit"),
         ("infer?mesh=2", "no key 'mesh'"),
         ("verify?backend=torch", "no key 'backend'"),
         ("verify", "not a plan"),

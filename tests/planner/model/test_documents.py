@@ -54,6 +54,10 @@ def test_a_whole_number_may_be_written_as_a_float(plan_of, whole, spelled):
     assert plan_of(TEXT.replace(whole, spelled)) == plan_of(TEXT)
 
 
+def test_a_plan_with_every_number_as_a_float(plan_of):
+    assert plan_of(json.dumps(json.loads(plan_of(TEXT), parse_int=float))) == plan_of(TEXT)
+
+
 @pytest.mark.parametrize(
     ("data", "words"),
     [
