@@ -2,6 +2,7 @@
 FROM python:3.11-slim AS build
 WORKDIR /src
 COPY pyproject.toml README.md ./
+COPY examples examples
 COPY rules rules
 COPY planner planner
 COPY api api
