@@ -75,7 +75,7 @@ class GraphSpec(Strict):
     mesh: MeshSpec | list[int] | None = None
     cluster: str | dict[str, Any] | None = None
     dims: dict[str, Annotated[int, Field(ge=0)]] = {}
-    custom_ops: dict[Name, CustomOpSpec | str] = {}
+    custom_ops: dict[Name, CustomOpSpec | Name] = {}
     tensors: list[TensorSpec] = Field(fail_fast=True)
     ops: list[OpSpec] = Field(max_length=MAX_OPS, fail_fast=True)
     outputs: list[Name] | None = None

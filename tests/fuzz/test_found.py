@@ -28,6 +28,7 @@ def pending(dtype):
         (one_op("relu", {"shape": ["1e300*" * 20 + "1"]}), "not a size"),
         (one_op("relu", {"shape": [2], "dtype": "int64", "value": [None, 1]}), "must be a number"),
         (one_op("einsum", *[{"shape": [2**48]}] * 26, equation=",".join(ascii_lowercase) + "->"), "limit"),
+        (GRAPH | {"custom_ops": {"mine": "a " * 5000 + "-> a"}}, "custom_ops.mine"),
         (GRAPH | {"ops": [{}] * 400_000}, r"ops\[0\]"),
     ],
 )
