@@ -19,6 +19,8 @@ class Supply(NamedTuple):
     """How it is held, then the results of its reshards so far."""
     pinned: bool
     may_stay_pending: bool
+    sharers: int
+    """The readers of this op's type, such as the projections to q, k and v, which would share a reshard."""
 
 
 class Demand(NamedTuple):
@@ -58,9 +60,8 @@ def choose(
         total = prices.op_time_us(op, layout)
         for slot, (supply, needed) in enumerate(zip(supplies, layout.inputs, strict=True)):
             if slot not in signature.shape_only:
-                total += min(
-                    prices.route(signature.input_types[slot], copy, needed).time_us for copy in supply.copies
-                )
+                routes = (prices.route(signature.input_types[slot], copy, needed) for copy in supply.copies)
+                total += min(route.time_us for route in routes) / supply.sharers
         for tensor, demand, written in zip(signature.output_types, demands, layout.outputs, strict=True):
             share = demand.discount if written.partial and written.kind == "sum" else 1
             total += share * prices.route(tensor, written, demand.target(written)).time_us

@@ -5,6 +5,7 @@ A forward sweep chooses each op's cheapest layout. A split that nothing upstream
 is free and gathering a split one is not.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 
@@ -83,6 +84,8 @@ class Settler:
 
     def _begin(self, graph: Graph) -> list[Tensor]:
         self._graph, self._outputs, self._discounts = graph, set(graph.outputs), discounts(graph)
+        shared = ((tensor, readers) for tensor, readers in graph.readers.items() if len(readers) > 1)
+        self._sharers = Counter((tensor, node.type) for tensor, readers in shared for node, _ in readers)
         sources = [tensor for tensor in graph.sources if tensor not in self.held]
         for tensor in sources:
             self._copies[tensor] = (
@@ -94,7 +97,12 @@ class Settler:
         readers, discounts = self._graph.readers, self._discounts
         return tuple(
             [
-                Supply(self._copies[t], bool(t.pin), len(readers[t]) == 1 or t in discounts)
+                Supply(
+                    self._copies[t],
+                    bool(t.pin),
+                    len(readers[t]) == 1 or t in discounts,
+                    self._sharers.get((t, node.type), 1),
+                )
                 for t in node.inputs
             ]
         )

@@ -146,7 +146,7 @@ class _Snapshot:
                             "copied" if len(ports) == 2 else "bytes", tensor.type, ports, regather, block
                         )
                     )
-                elif not counted and not last_read:
+                elif not counted and position[readers[0][0].name] > now:
                     found.append(_Evidence("smaller", tensor.type, (held, read), None, block))
         if not counted and (is_output or self._is_written_now(tensor)):
             port = space.written(original) if self._is_written_now(tensor) else held

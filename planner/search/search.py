@@ -99,7 +99,7 @@ class Search:
         )
         self.bound, values = self.solver.solve([1.0])
         self._found.append(values)
-        fastest = self._evaluate(values)
+        fastest = self.evaluate(values)
         if self.offer(fastest, lean=True):
             return
         self._scale = fastest.memory.peak / max(fastest.plan.step_time_us, 1e-9)
@@ -117,7 +117,7 @@ class Search:
     def _is_close(self) -> bool:
         return bool(self.best and self.best.plan.step_time_us <= self.bound * (1 + _GOOD_ENOUGH))
 
-    def _evaluate(self, values: Assignment) -> Candidate:
+    def evaluate(self, values: Assignment) -> Candidate:
         return Candidate.of(realise(self.space, self.step([bool(values[s]) for s in self._switches]), values))
 
     @staticmethod
@@ -128,14 +128,14 @@ class Search:
         return next((node.name for node in nearby if node.phase == "forward" or node.op.gradient), "")
 
     @cached_property
-    def _liveness(self) -> list[Liveness]:
+    def liveness(self) -> list[Liveness]:
         return [Liveness(self.step([on] * len(self.blocks))) for on in (False, True)[: 1 + bool(self.blocks)]]
 
     def _watch(self, names: Sequence[str]) -> None:
         """Add the memory at these points to what is priced."""
         for name in names:
             if name not in self._points:
-                self._points[name], self._slack[name] = live_bytes(self.space, self._liveness, name), 0.0
+                self._points[name], self._slack[name] = live_bytes(self.space, self.liveness, name), 0.0
         fixed = dict.fromkeys(self._switches, 1) if self.always_recompute else {}
         self.solver.load([self.time, *self._points.values()], fixed)
 
@@ -151,7 +151,7 @@ class Search:
         for _ in range(3):
             self._watch(sorted(watched))
             prices = np.array([name in watched for name in self._points]) * _LEAN / self._scale / len(watched)
-            candidate = self._evaluate(self._solve(prices)[1])
+            candidate = self.evaluate(self._solve(prices)[1])
             if self.offer(candidate, lean=True) or self._peak_point(candidate) in watched:
                 break
             watched.add(self._peak_point(candidate))
@@ -164,7 +164,7 @@ class Search:
             return False
         if self.best and self.time.value(values) >= self.best.plan.step_time_us * (1 - _PRICED_OUT):
             return False
-        candidate = self._evaluate(values)
+        candidate = self.evaluate(values)
         fits, point = self.offer(candidate), self._peak_point(candidate)
         if not fits and point not in self._points and len(self._points) < _MOST_POINTS:
             self._watch([point])

@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import re
+import string
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -82,7 +83,22 @@ def _explicit(equation: str) -> str:
     return equation if "->" in equation else equation + "->" + "..." * ("..." in equation) + "".join(once)
 
 
-@op("einsum", lambda *x, equation: xp.einsum(_explicit(equation), *x))
+def _einsum(*x: Array, equation: str) -> Array:
+    """A diagonal is taken by a product with the identity, which autograd can differentiate."""
+    inputs, result = _explicit(equation).split("->")
+    terms, arrays = inputs.split(","), list(x)
+    spare = (letter for letter in string.ascii_letters if letter not in equation)
+    for n, array in enumerate(x):
+        while twice := re.search(r"([A-Za-z]).*(\1)", terms[n]):
+            at, other = twice.start(2), next(spare)
+            size = array.shape[at - len(terms[n]) if "." in terms[n][:at] else at]
+            terms[n] = terms[n][:at] + other + terms[n][at + 1 :]
+            terms.append(twice[1] + other)
+            arrays.append(xp.eye(size, dtype=array.dtype))
+    return xp.einsum(f"{','.join(terms)}->{result}", *arrays)
+
+
+@op("einsum", _einsum)
 def einsum(*x: TensorType, equation: str) -> Signature:
     term = r"[A-Za-z]*+(\.\.\.)?[A-Za-z]*+"
     explicit = _explicit(equation)
