@@ -26,6 +26,7 @@ MAX_COUNT = 1024
 MAX_LABELS = 2**20
 IGNORED_LABEL = -100
 _COUNTS = re.compile(r"layers?$|blocks$|^depths?$|stages$|codebooks$")
+_SIZES = re.compile(r"^(n|num|d)_|_(size|dim|heads|embeddings|window)$")
 _RUN_SETTINGS = re.compile(
     r"_?(attn|experts)_implementation.*|auto_map|quantization_config|gradient_checkpointing"
     r"|output_(attentions|hidden_states|router_logits)|return_dict|torchscript|(torch_)?dtype"
@@ -54,12 +55,15 @@ def read_config(config: dict[str, Any], *, train: bool) -> Document:
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy without the run settings, refused if it is past a limit."""
+    """A copy with whole sizes and no run settings, refused if it is past a limit."""
     kept = {}
     for key, value in settings.items():
+        if _SIZES.search(key) and isinstance(value, float) and value.is_integer():
+            value = int(value)
         limit = MAX_LABELS if key == "num_labels" else MAX_COUNT if _COUNTS.search(key) else None
+        least = 0 if _SIZES.match(key) else -MAX_COUNT  # other keys may count layers from the end
         for count in value if isinstance(value, list) else [value]:
-            if limit and isinstance(count, int | float) and not -1 <= count <= limit:
+            if limit and isinstance(count, int | float) and not least <= count <= limit:
                 code = "too_large" if count > 0 else "bad_config"
                 raise PlannerError(code, f"the config's {key} is {count}. Give 0 to {limit}.", key)
         if not _RUN_SETTINGS.fullmatch(key):

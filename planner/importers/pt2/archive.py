@@ -25,7 +25,7 @@ MAX_INFLATION = 200
 """How many times its own size a file may unpack to. torch does not compress, and its JSON shrinks 40-fold."""
 _ALWAYS_ALLOWED_BYTES = 16 * 2**20
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError)
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, MemoryError)
 """What walking JSON of another shape than the schema's raises."""
 
 
@@ -57,6 +57,8 @@ class _Archive:
         refuse_lfs_pointer(head, source)
         try:
             self.zip = zipfile.ZipFile(file)
+            if all(member.header_offset for member in self.zip.infolist()[:1]):
+                raise zipfile.BadZipFile  # the end is gone, and this is the zip of sample inputs inside
         except _DAMAGE:
             if head.startswith(b"PK"):
                 raise self.refusal("is cut off or damaged. Copy or save it again.") from None

@@ -137,6 +137,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             result = _like(result)
         else:
             result = func(*args, **kwargs)
+            if id(result) in self._seen and not func._schema.is_mutable:
+                result = _like(result)  # the operand itself, which must keep its own name and gradient
             metas = [self._meta(each) for each in _tensors(result)]
             if metas and not func._schema.is_mutable and all(t.constant is None for t in _fakes(result)):
                 self._results[key] = _like(result), metas

@@ -194,7 +194,7 @@ class _Scope:
         return values
 
     def _checked(self, value: Value, result: TensorType) -> Value:
-        """A lowering must give the shape that torch did. The file spells symbolic sizes as later nodes will."""
+        """A lowering must give the shape that torch did, whose spelling of symbolic sizes is kept."""
         supported(isinstance(value, Value))
         if value.shape != result.shape:
             value.type = refine(result, value.type, "the result")._replace(dtype=value.dtype)

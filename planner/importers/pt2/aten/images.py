@@ -50,7 +50,7 @@ def _convolution(
     )
     attrs |= {"output_padding": _each(output_padding, rank)} if transposed else {}
     operands = w.cast(_batched(w, x, rank), w.dtype), w.cast(weight, w.dtype)
-    y = w(f"conv{rank}d{'_transpose' * transposed}", *operands, **attrs)
+    y = w(f"conv{rank}d{'_transpose' if transposed else ''}", *operands, **attrs)
     if bias:
         y = w("add", y, w.reshape(w.cast(bias, w.dtype), (*bias.shape, *[1] * rank)))
     return y if x.rank == y.rank else w.reshape(y, w.shape)
@@ -123,7 +123,7 @@ def _patches(w: Writer, x: Value, kernel_size: Ints, dilation: Ints, padding: In
     x = padded(w, x, [padding[1], padding[1], padding[0], padding[0]])
     lead = x.rank - 2
     for i in (1, 0):
-        count = (x.shape[lead + i] - dilation[i] * (kernel_size[i] - 1) - 1) // stride[i] + 1
+        count = (x.shape[lead + i] - int(dilation[i]) * (kernel_size[i] - 1) - 1) // stride[i] + 1
         x = windows(w, x, lead + i, count, kernel_size[i], stride[i], dilation[i])
     return w.reshape(w.move(x, [-3, -1], [-4, -3]), w.shape)
 

@@ -179,6 +179,20 @@ def buckets(w: Writer, x: Value, boundaries: Value, out_int32: bool = False, rig
     )
 
 
+@lowers("searchsorted")
+def _searchsorted(
+    w: Writer,
+    sorted_sequence: Value,
+    x: Value,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
+) -> Value:
+    """A count of the smaller entries, for which their order does not matter."""
+    return buckets(w, x, sorted_sequence, right=right or side == "right")
+
+
 @lowers("histc")
 def _histogram(w: Writer, x: Value, bins: int = 100, min: float = 0, max: float = 0) -> Value:
     supported(min < max)
@@ -205,8 +219,5 @@ add(
         "select_scatter": select_scatter,
         "masked_select": lambda w, x, mask: _index(w, x, [w.expand(mask, x.shape)]),
         "nonzero": lambda w, x: w("nonzero", x),
-        "searchsorted": lambda w, sorted_sequence, x, out_int32=False, right=False: buckets(
-            w, x, sorted_sequence, right=right
-        ),
     }
 )

@@ -51,6 +51,7 @@ def plus(w: Writer, x: Operand, other: Operand, alpha: Scalar = 1, sign: int = 1
     if w.dtype == "bool":
         return _logical("or")(w, x, other)
     if not isinstance(other, Value):
+        supported(isinstance(other, Scalar) and isinstance(alpha, Scalar))
         return w.scale(operand(w, x), bias=other * alpha * sign)
     return w("add" if sign > 0 else "subtract", operand(w, x), w.scale(operand(w, other), alpha))
 
@@ -149,7 +150,7 @@ _SAME_NAME = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf e
 hardswish isfinite isinf isnan lgamma log log10 log1p log2 logical_not mish reciprocal relu relu6 rsqrt selu
 sigmoid sign silu sin sinh sqrt square tan tanh trunc"""
 _BINARY = {
-    **{name: name for name in ("atan2", "fmax", "fmin", "floor_divide", "heaviside", "remainder")},
+    **{name: name for name in ("atan2", "fmax", "fmin", "floor_divide", "remainder")},
     "maximum max": "maximum",
     "minimum min": "minimum",
     "bitwise_left_shift __lshift__": "bitwise_left_shift",
@@ -177,6 +178,7 @@ add(
         "addcmul": lambda w, x, tensor1, tensor2, value=1: plus(w, x, times(w, tensor1, tensor2), value),
         "addcdiv": lambda w, x, tensor1, tensor2, value=1: plus(w, x, w("divide", tensor1, tensor2), value),
         "lerp": lambda w, x, end, weight: plus(w, x, times(w, w("subtract", end, x), weight)),
+        "heaviside": lambda w, x, values: w("heaviside", x, values),
         "exp2": lambda w, x: w("exp", w.scale(operand(w, x), math.log(2))),
         "erfc": lambda w, x: w.scale(w("erf", x), -1, 1),
         "frac": lambda w, x: w("subtract", x, w("trunc", x)),

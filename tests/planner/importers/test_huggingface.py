@@ -1,0 +1,181 @@
+"""A config gives the graph of its model, and training it has the textbook traffic."""
+
+import json
+import os
+from collections import Counter
+from pathlib import Path
+from random import Random
+
+import pytest
+import torch
+import transformers as tf
+
+import planner
+from planner.importers import huggingface
+from planner.importers.pt2.recording import record
+from planner.importers.pt2.translation import translate
+from rules.sizes import symbol
+from rules.tensor_type import TensorType
+from tests import tiny_models
+from tests.planner.importers.pt2.agreement import assert_agrees, batch_split
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+NO_DROPOUT = dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0)
+MEGATRON = [
+    *(f"*.{name}_proj.weight=tp,_" for name in ("q", "k", "v", "gate", "up")),
+    *(f"*.{name}_proj.weight=_,tp" for name in ("o", "down")),
+]
+
+
+def config_of(family, **changes):
+    return {"model_type": family, **tiny_models.FAMILIES[family][2], **changes}
+
+
+class Loss(torch.nn.Module):
+    """The model's members under their own names, and its own loss."""
+
+    def __init__(self, model):
+        super().__init__()
+        self._modules, self.run = model._modules, lambda ids: model(ids, labels=ids).loss
+
+    def forward(self, input_ids):
+        return self.run(input_ids)
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt2", "gpt_neox", "mixtral"]
+)
+def test_a_causal_model_has_its_own_parameters_loss_and_gradients(family):
+    model, inputs = tiny_models.build(family, train=True, **NO_DROPOUT)
+    document = planner.load(config_of(family, **NO_DROPOUT), train=True)
+    listed = {t["name"]: t["shape"] for t in document["tensors"] if t["role"] == "parameter"}
+    assert listed == {name: list(p.shape) for name, p in model.model.named_parameters()}
+    assert_agrees(document, Loss(model.model), inputs)
+    forward = planner.load(config_of(family))
+    assert forward["tensors"][-1] == {
+        "name": "input_ids",
+        "shape": ["batch", "sequence"],
+        "dtype": "int64",
+        "role": "input",
+    }
+    assert batch_split(forward, inputs)["summary"]["collectives"] == {}
+
+
+@pytest.mark.parametrize("family", ["bert", "t5", "vit", "whisper"])
+def test_other_models_have_their_own_parameters_and_outputs(family):
+    model, inputs = tiny_models.build(family)
+    inputs = inputs[:1] if family == "bert" else inputs
+    wrapped = Loss(model.model)
+    wrapped.forward = lambda *given: model.model(**dict(zip(model.names, given, strict=False))).logits
+    assert_agrees(planner.load(config_of(family)), wrapped, inputs)
+
+
+@pytest.mark.parametrize(("name", "count"), [("llama-3-8b", 8_030_261_248), ("llama-3-70b", 70_553_706_496)])
+def test_the_examples_have_the_published_parameter_counts(name, count):
+    config = json.loads((Path(__file__).parents[3] / "examples" / name / "config.json").read_text())
+    with torch.device("meta"):
+        assert tf.LlamaForCausalLM(tf.LlamaConfig(**config)).num_parameters() == count
+
+
+def test_the_dtype_and_architecture_are_the_configs():
+    config = config_of("bert", architectures=["BertModel"], torch_dtype="BF16", hidden_size=32.0)
+    document = planner.load(config)
+    assert document["outputs"] == ["last_hidden_state", "pooler_output"]
+    assert {t["dtype"] for t in document["tensors"] if t["role"] == "parameter"} == {"bfloat16"}
+
+
+def test_a_cast_without_gradients_leaves_its_operand_trained():
+    layer = torch.nn.Linear(3, 3, device="meta")
+
+    def call(x):
+        y = layer(x)
+        with torch.no_grad():
+            top = y.float().amax()
+        return {"z": y * top}
+
+    document = translate(record(layer, {"x": TensorType((symbol("batch"), 3))}, call, len))
+    assert document["ops"][-1]["inputs"][0] == document["ops"][0]["outputs"][0]
+    assert "stop_gradient" in [op["type"] for op in document["ops"]]
+
+
+def test_dropout_is_on_only_in_training():
+    for train in (False, True):
+        ops = planner.load(config_of("opt", dropout=0.1, layerdrop=0.1), train=train)["ops"]
+        assert any(op["type"] == "dropout" for op in ops) == train
+
+
+def trained(layers, **options):
+    config = config_of("llama", num_hidden_layers=layers)
+    plan = planner.propagate(config, train=True, dim={"batch": 4, "sequence": 16}, **options)
+    shapes = {tensor["name"]: tuple(tensor["shape"]) for tensor in plan["tensors"]}
+    steps = [(step, each["tensor"]) for each in plan["reshards"] for step in each["steps"] if step["bytes"]]
+    return plan, [(step["collective"], name, shapes[name]) for step, name in steps]
+
+
+def test_data_parallel_reduces_each_gradient_once():
+    plan, traffic = trained(2, mesh="dp=2", pin=["input_ids=dp,_"])
+    expected = [f"{t['name']}@GRAD" for t in plan["tensors"] if t.get("role") == "parameter"]
+    assert sorted(name for _, name, shape in traffic if shape) == sorted(expected)
+    assert [kind for kind, *_ in traffic] == ["all_reduce"] * (len(expected) + 1)  # and the loss
+
+
+def test_megatron_costs_four_all_reduces_of_the_residual_stream_a_layer():
+    plan, traffic = trained(
+        3, mesh="tp=2", pin=[*MEGATRON, "*norm.weight=_", "*embed_tokens*=_,_", "lm_head*=_,_"]
+    )
+    assert Counter((kind, shape) for kind, _, shape in traffic) == {("all_reduce", (4, 16, 32)): 12}
+    assert planner.verify(plan)["ok"]
+
+
+def test_the_loss_over_a_split_vocabulary_moves_no_logits():
+    _, traffic = trained(1, mesh="tp=2", pin=[*MEGATRON, "lm_head.weight=tp,_"])
+    assert traffic
+    assert all(tiny_models.VOCABULARY not in shape for *_, shape in traffic)
+
+
+@pytest.mark.parametrize(
+    ("changes", "where", "cause"),
+    [
+        ({"model_type": "lama"}, "model_type", "Did you mean 'llama'"),
+        ({"model_type": "mine", "auto_map": {"AutoModel": "code.Model"}}, "model_type", "Remote code"),
+        ({"architectures": ["pipeline"]}, "architectures", "no architecture"),
+        ({"architectures": ["BertModel"]}, "architectures", "BertModel"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers", "0 to 1024"),
+        ({"num_hidden_layers": -1}, "num_hidden_layers", "0 to 1024"),
+        ({"dtype": "int8"}, "dtype", "cannot be built in int8"),
+        ({"hidden_size": "wide"}, "model", "hidden_size"),
+        ({"num_key_value_heads": 3}, "model", "cannot be traced"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_cause(changes, where, cause, capfd):
+    with pytest.raises(planner.PlannerError, match=cause) as caught:
+        planner.load(config_of("llama", **changes))
+    assert caught.value.where == where
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_missing_extra_gives_the_command(monkeypatch):
+    monkeypatch.setattr(huggingface, "find_spec", lambda name: None)
+    with pytest.raises(planner.PlannerError, match=r"pip install 'spmd-planner\[torch\]'"):
+        planner.load(config_of("llama"))
+
+
+def test_fuzzed_configs():
+    odd = [None, True, 0, -1, 1, 7, 10**30, 0.5, "", "x", "inf", [], [3], {}, {"x": 1}]
+    more = [
+        "architectures",
+        "dtype",
+        "rope_scaling",
+        "layer_types",
+        "hidden_act",
+        "text_config",
+        "num_labels",
+    ]
+    for seed in range(10 * int(os.environ.get("FUZZ_SCALE", "1"))):
+        random = Random(seed)
+        config = config_of(random.choice(["gpt2", "bert", "qwen2"]), num_hidden_layers=1)
+        config[random.choice([*config, *more])] = random.choice(odd)
+        try:
+            json.dumps(planner.propagate(config, mesh="x=2"), allow_nan=False)
+        except planner.PlannerError as error:
+            assert error.code and error.message and error.where
