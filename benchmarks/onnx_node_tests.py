@@ -16,11 +16,18 @@ from onnx.backend.test.loader import load_model_tests
 
 from planner.importers.onnx.document import to_document
 from planner.importers.onnx.graph import read_graph
+from planner.importers.onnx.ops import HANDLERS
 from planner.simulate.reference import evaluate
 from rules.errors import PlannerError
 
-PASSED, FAILED, RANDOM = "passed", "failed", "random"
-_RANDOM_OPS = {"dropout", "bernoulli"}
+PASSED, FAILED, DIFFERS, RANDOM = "passed", "failed", "differs", "random"
+_RANDOM_OPS = {"dropout", "bernoulli", "uniform", "gaussian"}
+KNOWN_DIFFERENCES = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "it counts positions beyond the padding; onnxruntime does not, and agrees with us"
+    ),
+    "test_dynamicquantizelinear": "one element is a tie that float32 and float64 round apart",
+}
 
 
 def cases() -> list[Any]:
@@ -45,7 +52,7 @@ def _variants(model: onnx.ModelProto, inputs: dict[str, Any]) -> Iterator[onnx.M
 
 
 def outcome(case: Any) -> tuple[str, str]:
-    """`passed`, `failed`, `random`, or how the case is not imported; and the detail."""
+    """`passed`, `failed`, `differs`, `random`, or how the case is not imported; and the detail."""
     given, expected = ([_array(each) for each in side] for side in case.data_sets[0])
     inputs = {each.name: data for each, data in zip(case.model.graph.input, given, strict=False)}
     for model in _variants(case.model, inputs):
@@ -73,6 +80,8 @@ def outcome(case: Any) -> tuple[str, str]:
         for name, right in zip(document["outputs"], map(np.asarray, expected), strict=True):
             _compare(values[name], right, case)
     except Exception as error:
+        if why := KNOWN_DIFFERENCES.get(case.name.removesuffix("_expanded")):
+            return DIFFERS, why
         return FAILED, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return PASSED, ""
 
@@ -99,12 +108,15 @@ def main() -> None:
             continue
         kind, detail = outcome(case)
         counts[kind] += 1
-        if "_expanded" not in case.name:
+        if len(case.model.graph.node) == 1 and kind != RANDOM:
             by_op[case.model.graph.node[-1].op_type][kind] += 1
-        if kind == FAILED or (sys.argv[1:] and kind != PASSED):
+        if kind in (FAILED, DIFFERS) or (sys.argv[1:] and kind != PASSED):
             print(kind, case.name, detail)
     print(f"onnx {onnx.__version__}: {counts.total()} cases, {dict(counts.most_common())}")
-    print("Not imported:", ", ".join(sorted(op for op, own in by_op.items() if not own[PASSED])))
+    print(
+        "Not imported:",
+        ", ".join(sorted(op for op, own in by_op.items() if not own[PASSED] and op not in HANDLERS)),
+    )
     partly = [op for op, own in by_op.items() if own[PASSED] and own["replicated"]]
     print("Some forms run replicated:", ", ".join(sorted(partly)))
     sys.exit(bool(counts[FAILED]))

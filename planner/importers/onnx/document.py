@@ -38,6 +38,8 @@ def tensor_names(graph: Imported) -> dict[Value, str]:
 
 
 def _value(x: Value) -> Document:
+    if x.fill is not None:
+        return {"value": to_json(x.fill)}
     if x.known is None or x.known.dtype.kind == "c":
         return {}
     if not x.known.size or np.all(x.known == x.known.flat[0]):

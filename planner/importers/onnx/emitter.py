@@ -32,7 +32,7 @@ class Emitter:
         self.module: str | None = None
         self.opset = 0
         self.outputs: Sequence[str] = ()
-        """Of the node at hand, as are the name, the module and the opset. One left out is empty."""
+        """Of the node at hand, as are the name, the module and the opset. One that nothing reads is empty."""
         self._bound: dict[tuple[str, tuple[TensorType, ...], str], BoundOp] = {}
 
     def __call__(self, op_type: str, *inputs: Value | float, **attrs: Any) -> Value:
@@ -85,10 +85,6 @@ class Emitter:
         """A vector, shaped to broadcast along one dim of a tensor."""
         trailing = range(1, rank - dim % rank)
         return self("unsqueeze", vector, axis=trailing) if trailing and vector.rank else vector
-
-    def wants(self, position: int) -> bool:
-        """Whether the node asks for an optional output."""
-        return any(self.outputs[position : position + 1])
 
 
 def listed(given: Any, default: Any = ()) -> list[Any]:

@@ -1,6 +1,6 @@
 """What a node with no rule needs in order to run replicated: its inputs, and the types of its outputs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
@@ -16,13 +16,12 @@ from rules.sizes import UNKNOWN
 from rules.tensor_type import TensorType
 
 
-def mentioned(node: onnx.NodeProto) -> list[str]:
-    """The names that the node's subgraphs read."""
-    names: list[str] = []
-    for graph in (each.g for each in node.attribute):
-        names += [name for inner in graph.node for name in (*inner.input, *mentioned(inner))]
-        names += [each.name for each in graph.output]
-    return list(dict.fromkeys(names))
+def read_in(graph: onnx.GraphProto) -> Iterator[str]:
+    """The names that a graph and its subgraphs read."""
+    yield from (each.name for each in graph.output)
+    for node in graph.node:
+        yield from node.input
+        yield from (name for each in node.attribute if each.HasField("g") for name in read_in(each.g))
 
 
 def tensors(operands: Iterable[Any]) -> list[Value]:
@@ -32,7 +31,7 @@ def tensors(operands: Iterable[Any]) -> list[Value]:
 def _inferred(
     node: onnx.NodeProto, inputs: list[Any], opsets: Mapping[str, int], symbols: Symbols
 ) -> Mapping[str, onnx.TypeProto]:
-    """By the onnx package. It is given no tensor attribute to read, since one may name an external file."""
+    """By the onnx package. It is given no attribute that could name an external file."""
     given = {name: x for name, x in zip(node.input, inputs, strict=True) if isinstance(x, Value)}
     data = {
         name: numpy_helper.from_array(x.known.astype(x.dtype))
@@ -41,7 +40,8 @@ def _inferred(
     }
     with suppress(defs.SchemaError, shape_inference.InferenceError, onnx.checker.ValidationError, KeyError):
         if not any(
-            each.HasField("t") or each.HasField("g") or each.tensors or each.graphs for each in node.attribute
+            each.t.data_location or each.HasField("g") or each.tensors or each.graphs
+            for each in node.attribute
         ):
             schema = defs.get_schema(node.op_type, opsets[node.domain], node.domain)
             types = {name: symbols.proto_of(x.type) for name, x in given.items()}

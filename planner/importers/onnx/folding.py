@@ -115,7 +115,7 @@ def _whole(element: Any) -> Size:
 def _symbolic(op: BoundOp, arrays: Sequence[Array]) -> Array:
     name, attrs = op.op_type.name, op.attrs
     if name in ("prod", "sum") and arrays[0].ndim == 1:
-        return np.reshape(getattr(np, name)(arrays[0]), op.signature.output_types[0].shape)  # type: ignore[arg-type]
+        return np.reshape(getattr(np, name)(arrays[0]), op.signature.output_types[0].shape)
     if name not in _SYMBOLIC:
         return None
 
@@ -132,7 +132,7 @@ def fold(op: BoundOp, inputs: Sequence[Value]) -> list[Array] | None:
     """The op's results, if it is shape arithmetic on small tensors that are known."""
     name, types = op.op_type.name, op.signature.output_types
     arrays = [each.known for each in inputs]
-    shapes: list[Any] = [each.shape for each in (*inputs, *types)]
+    shapes: list[Any] = [x.shape for x in inputs] + [each.shape for each in types]
     if (
         not (name in _MOVES or name in _NUMERIC or name in _SYMBOLIC)
         or any(array is None for array in arrays)

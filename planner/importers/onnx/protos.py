@@ -39,7 +39,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise refuse(str(getattr(error, "strerror", error))) from None
     refuse_lfs_pointer(data, str(path))
     try:
-        model = onnx.ModelProto.FromString(data)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except (DecodeError, UnicodeDecodeError):
         raise refuse("it is cut off, or it is not an ONNX model. Download or export it again") from None
     if not (model.graph.output and model.opset_import):

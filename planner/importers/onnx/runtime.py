@@ -28,7 +28,9 @@ def original(path: Path) -> Original:
     names = tensor_names(graph)
     try:
         weights = {
-            names[x]: x.known if x.proto is None else numpy_helper.to_array(x.proto, str(path.parent))
+            names[x]: np.broadcast_to(x.fill, x.shape)
+            if x.fill
+            else numpy_helper.to_array(x.proto, str(path.parent))
             for x in graph.sources
             if x.storage not in (None, "input")
         }

@@ -5,12 +5,15 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import onnx
 from onnx import AttributeProto, defs
+from onnx.shape_inference import InferenceError
 
 from planner.importers.onnx import fallback
+from planner.importers.onnx.checks import MAX_DEPTH, check_calls, check_node, too_large
 from planner.importers.onnx.emitter import Emitter, need
 from planner.importers.onnx.ops import HANDLERS
 from planner.importers.onnx.protos import Symbols, attribute, module_of, stored, text
@@ -19,10 +22,17 @@ from planner.model.schema import MAX_OPS
 from rules.errors import PlannerError
 from rules.registry import require
 
-MAX_DEPTH = 32
 _OLDEST_OPSET = 7
 """Ops that had changed by then, as in how they broadcast, are not imported in their older forms."""
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+    InferenceError,
+)
 _parameters = cache(inspect.signature)
 
 
@@ -63,15 +73,14 @@ class Translator:
     def __init__(self, model: onnx.ModelProto, symbols: Symbols) -> None:
         self.emit, self.symbols = Emitter(), symbols
         self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+        self._read = set(fallback.read_in(model.graph))
         self._visited = 0
+        check_calls(model)
 
     def run(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
         self._visited += len(nodes) + 1
         if scope.depth > MAX_DEPTH or self._visited > MAX_OPS:
-            limits = f"{MAX_OPS} nodes and {MAX_DEPTH} nested calls"
-            raise PlannerError(
-                "too_large", f"with its calls inlined, the model is past the limits of {limits}."
-            )
+            raise too_large()
         for node in nodes:
             name = text(node.name or next(filter(None, node.output), node.op_type))
             try:
@@ -90,16 +99,18 @@ class Translator:
         node, emit = _with_arguments(node, scope), self.emit
         inputs, module = [scope.read(each) for each in node.input], module_of(node) or scope.module
         inner = replace(scope, caller=name, module=module, depth=scope.depth + 1)
-        emit.name, emit.module, emit.outputs = name, module, node.output
+        wanted = [each if scope.depth or each in self._read else "" for each in node.output]
+        emit.name, emit.module, emit.outputs = name, module, wanted
         emit.opset = scope.opsets.get(domain_of(node), 0)
         try:
             results = self._translate(node, inputs, inner)
-            need(not any(node.output[len(results) :]), "one of its optional outputs is not imported")
+            need(not any(wanted[len(results) :]), "one of its optional outputs is not imported")
         except Unsupported as reason:
             if scope.in_spec:
                 raise Unsupported(f"its definition has a {node.op_type}: {reason}") from None
-            captured = [scope.values[each] for each in fallback.mentioned(node) if each in scope.values]
-            types = reason.types or fallback.output_types(
+            mentioned = dict.fromkeys(each for a in node.attribute for each in fallback.read_in(a.g))
+            captured = [scope.values[each] for each in mentioned if each in scope.values]
+            types = list(compress(reason.types, node.output)) or fallback.output_types(
                 node, inputs, scope.types, scope.opsets, self.symbols, str(reason)
             )
             emit.name, emit.module = name, module
@@ -112,7 +123,7 @@ class Translator:
                 raise PlannerError(
                     "two_writers", f"{text(output)!r} is defined twice. Export the model again."
                 )
-            if output:
+            if output and result is not None:
                 scope.values[output] = result if scope.depth else self._named(result, text(output))
 
     def _named(self, result: Any, name: str) -> Any:
@@ -128,7 +139,7 @@ class Translator:
         require(domain or opset > 0, "the model names no opset for it. Export the model again.", "bad_node")
         schema = defs.get_schema(op_type, opset, domain) if defs.has(op_type, opset, domain) else None
         if schema:
-            _check(node, schema)
+            check_node(node, schema)
             need(domain or opset <= defs.onnx_opset_version(), f"opset {opset} needs a newer onnx package")
             oldest = (
                 defs.has(op_type, _OLDEST_OPSET) and defs.get_schema(op_type, _OLDEST_OPSET).since_version
@@ -225,22 +236,3 @@ def _with_arguments(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
             bound.attribute[-1].name = own.name
     bound.input[:] = ["" if scope.read(name) is None else name for name in node.input]
     return bound
-
-
-def _check(node: onnx.NodeProto, schema: defs.OpSchema) -> None:
-    declared, given = schema.attributes, {text(each.name): each.type for each in node.attribute}
-    optional = defs.OpSchema.FormalParameterOption.Optional
-    faults = [
-        f"the attribute {name!r} is missing or has the wrong type"
-        for name, spec in declared.items()
-        if given.get(name, None if spec.required else int(spec.type)) != int(spec.type)
-    ]
-    faults += [
-        f"the input {formal.name!r} is missing"
-        for i, formal in enumerate(schema.inputs[: schema.min_input])
-        if formal.option != optional and not any(node.input[i : i + 1])
-    ]
-    if len(node.input) > schema.max_input or len(node.output) > schema.max_output:
-        faults.append("it has too many inputs or outputs")
-    if faults:
-        raise PlannerError("bad_node", f"{faults[0]}. Export the model again.")

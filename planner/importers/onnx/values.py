@@ -32,6 +32,8 @@ class Value:
     storage: Storage | None = None
     proto: Any = None
     """The `TensorProto` that holds it."""
+    fill: float | None = None
+    """The one number in a `filled` source."""
     weighted: bool = False
     """It may be, or come from, a parameter, so a constant must not replace it."""
     declared: bool = False

@@ -116,6 +116,9 @@ def is_inf(g: Emitter, x: Value, *, detect_negative: int = 1, detect_positive: i
 def dropout(
     g: Emitter, x: Value, ratio: Any = None, training_mode: Value | None = None, *, seed: int = 0
 ) -> tuple[Value, ...]:
-    if single(training_mode, False) and single(ratio, 0.5):
-        return (g("dropout", x, p=single(ratio, 0.5), mode="upscale_in_train"),)
-    return x, g("full_like", x, value=1, dtype="bool" if g.opset >= 10 else x.dtype)
+    if not (single(training_mode, False) and (p := single(ratio, 0.5))):
+        return x, g("full_like", x, value=1, dtype="bool" if g.opset >= 10 else x.dtype)
+    if not any(g.outputs[1:]):
+        return (g("dropout", x, p=p, mode="upscale_in_train"),)
+    kept = g("dropout", g("full_like", x, value=1), p=p, mode="upscale_in_train")
+    return g("multiply", x, kept), g.cast(kept, "bool")

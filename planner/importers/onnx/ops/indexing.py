@@ -14,6 +14,7 @@ _REDUCTIONS = {"none": "assign", "add": "add", "mul": "mul", "max": "amax", "min
 
 
 def _spread(g: Emitter, x: Value, shape: list[Size], full: list[Size]) -> Value:
+    x = flat.inputs[0] if (flat := x.made_by("reshape")) else x  # a flattened dim would lose a split
     x = x if list(x.shape) == shape else g("reshape", x, shape=shape)
     return x if shape == full else g("expand", x, shape=full)
 

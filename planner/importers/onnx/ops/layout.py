@@ -6,14 +6,14 @@ import numpy as np
 import onnx
 
 from planner.importers.onnx.emitter import Emitter, listed, need, single
-from planner.importers.onnx.folding import minimum, packed
+from planner.importers.onnx.folding import MAX_FOLDED, minimum, packed
 from planner.importers.onnx.ops.table import handles
 from planner.importers.onnx.protos import dtype_of, stored
 from planner.importers.onnx.values import Value
 from rules.notation import dim_index, dim_indices
 from rules.ops.layout import MAX_PARTS
 from rules.registry import require
-from rules.sizes import UNKNOWN, Size, product
+from rules.sizes import UNKNOWN, Size, elements, product
 from rules.tensor_type import TensorType, checked_shape
 
 _FAR = 2**31 - 1
@@ -35,7 +35,8 @@ def constant_of_shape(g: Emitter, shape: Value, *, value: onnx.TensorProto | Non
     sizes, number = listed(shape), single(fill)
     if shape.storage == "initializer" and fill.type.is_float and number:  # a weight, in a file made light
         kind = TensorType(checked_shape(sizes), fill.dtype)
-        return Value(g.name, kind, np.broadcast_to(number, sizes), storage="filled", weighted=True)
+        known = np.full(sizes, number) if elements(max(size, 1) for size in sizes) <= MAX_FOLDED else None
+        return Value(g.name, kind, known, storage="filled", fill=number, weighted=True)
     return g("full", shape=sizes, value=number, dtype=fill.dtype)
 
 

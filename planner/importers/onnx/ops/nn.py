@@ -71,7 +71,7 @@ def layer_norm(
     y = g("layer_norm", x, *(weights if fused else ()), begin_norm_axis=first, epsilon=epsilon)
     for op_type, weight in zip(() if fused else ("multiply", "add"), weights, strict=False):
         y = g(op_type, y, weight)
-    if len(g.outputs) == 1:
+    if not any(g.outputs[1:]):
         return (y,)
     wide = g.cast(x, dtype_of(stash_type))
     mean = g("mean", wide, axis=range(first, x.rank), keepdim=True)
@@ -83,7 +83,8 @@ def layer_norm(
 def rms_norm(
     g: Emitter, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    need(dim_index(axis, x.rank) == x.rank - 1 and scale.shape == x.shape[-1:], "it spans several dims")
+    need(dim_index(axis, x.rank) == x.rank - 1 and scale.rank == 1, "it spans several dims")
+    need(scale.shape != (1,), "its scale broadcasts")
     return g.cast(g("rms_norm", x, scale, epsilon=epsilon), scale.dtype)
 
 
@@ -117,6 +118,7 @@ def batch_norm(
     training_mode: int = 0,
 ) -> tuple[Value, ...]:
     need(spatial, "its statistics are per element")
+    training_mode = training_mode if g.opset >= 14 else len(g.outputs) > 1
     y = g("batch_norm", x, mean, variance, scale, bias, is_test=not training_mode, epsilon=epsilon)
     if not training_mode:
         return (y,)
