@@ -4,6 +4,7 @@ A fresh supervisor imports the function's framework once and forks the ranks. It
 fails, when time is up, or when its standard input closes, which happens however the caller dies.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -62,7 +63,10 @@ def run_ranks(
 
 def supervise() -> None:
     folder = Path(sys.argv[1])
+    gc.disable()
     work, count, timeout = pickle.loads((folder / "job").read_bytes())
+    gc.freeze()  # or each rank's collector would scan the framework's objects, and so copy their pages
+    gc.enable()
     context = multiprocessing.get_context("fork")
     ranks: dict[Any, int] = {}
     processes = []

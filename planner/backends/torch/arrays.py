@@ -83,6 +83,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "argmin": _arg(torch.argmin),
     "argsort": lambda x, axis=-1, stable=True: torch.argsort(x, dim=axis, stable=True),
     "clip": torch.clamp,
+    "conjugate": torch.conj_physical,
+    "cumsum": lambda x, axis=None: x.ravel().cumsum(0) if axis is None else x.cumsum(axis),
+    "dot": lambda x, y: torch.tensordot(*_promoted(x, y), dims=([x.ndim - 1], [max(y.ndim - 2, 0)])),
     "einsum": lambda equation, *operands: torch.einsum(equation, *_promoted(*operands)),
     "equal": torch.eq,
     "expand_dims": lambda x, axis: x.unsqueeze(axis),
@@ -184,8 +187,11 @@ class Array(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         return bool(self.tensor)
 
-    def __int__(self) -> int:
+    def __index__(self) -> int:
         return int(self.tensor)
+
+    def __float__(self) -> float:
+        return float(self.tensor)
 
 
 def _add_at(values: Any, index: Any, length: int) -> Array:

@@ -88,6 +88,20 @@ def _take_along_axis(x: Tensor, index: Tensor, *, shard: Shard, axis: int) -> Te
     return taken if foreign is None else taken.masked_fill(foreign, 0)
 
 
+def _expert_matmul(
+    x: Tensor, experts: Tensor, chosen: Tensor, *, shard: Shard, transpose_weight: bool
+) -> Tensor:
+    """Each expert multiplies only its own rows. Those of other ranks' experts sort last, and give zeros."""
+    local, foreign = _own_rows(chosen.flatten(), shard.inputs[1].shape[0], shard.inputs[1].block[0])
+    local = local if foreign is None else local.masked_fill(foreign, len(experts))
+    order, weights = local.argsort(stable=True), experts.mT if transpose_weight else experts
+    *groups, others = x.reshape(-1, x.shape[-1])[order].split(
+        local.bincount(minlength=len(experts) + 1).tolist()
+    )
+    products = [*map(torch.matmul, groups, weights), x.new_zeros(len(others), weights.shape[2])]
+    return torch.cat(products)[order.argsort()].reshape(*chosen.shape, -1)
+
+
 def _layer_norm(x: Tensor, *weights: Tensor, begin_norm_axis: int, epsilon: float, **_: Any) -> Tensor:
     shape = x.shape[begin_norm_axis:]
     return F.layer_norm(x, shape, *(weight.reshape(shape) for weight in weights), eps=epsilon)
@@ -149,6 +163,7 @@ _ANY_DTYPE: dict[str, Fused] = {
     "cast": lambda x, *, dtype, **_: x.to(dtype_of(dtype)),
     "embedding": _embedding,
     "expand expand_as": _expand,
+    "expert_matmul": _expert_matmul,
     "take_along_axis": _take_along_axis,
 }
 FUSED = {name: kernel for names, kernel in (_FLOAT_ONLY | _ANY_DTYPE).items() for name in names.split()}

@@ -1,5 +1,6 @@
 """The module that `planner.torch.parallelize` returns."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -172,6 +173,8 @@ class PlannedModule(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         boundary, state, names = Boundary(plan, device_mesh, seed), state_of(model), names_of(plan.graph)
         own, draw = match(plan.graph, state), Sources(plan.graph)
+        if boundary.seeds and any(op.type == "batch_norm" for op in plan.graph.expanded):
+            warnings.warn("A plan does not update batch norm's running statistics.", stacklevel=3)
         placed = {}
         self._constants = {}
         for tensor in names:

@@ -10,8 +10,8 @@ from planner.backends.schedule import seeds
 from planner.backends.torch.kernels import dtype_of
 from planner.backends.torch.state import State
 from planner.exporters.code import given_tensors
-from planner.importers.pt2 import live
 from planner.importers.pt2.archive import opened
+from planner.importers.pt2.live import run_graph
 from planner.importers.pt2.sources import sources_of
 from planner.model.graph import Notice
 from planner.plan.plan import Plan
@@ -74,7 +74,7 @@ class SavedProgram:
             values |= {source: known[source.value.name] for source in self.sources if source not in values}
             # The graph may write to its inputs and buffers, and the ranks need them as they were.
             copies = {source: value.clone() for source, value in values.items()}
-            results = live.run_graph(
+            results = run_graph(
                 self.program, {name: x for source, x in copies.items() for name in source.placeholders}
             )
         except Exception as error:  # torch's ops raise anything

@@ -1,0 +1,228 @@
+"""A user's code around `parallelize`. Each function runs on four gloo ranks, and asserts there."""
+
+import copy
+import traceback
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from planner import PlannerError
+from planner.backends.torch.observer import Observer
+from planner.torch import parallelize
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 12), nn.Linear(12, 8)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+class Model(nn.Module):
+    """With a tie, a buffer, an odd vocabulary, and two parameters whose gradients are one tensor."""
+
+    def __init__(self, layers=3, dropout=0.0, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed, self.head = nn.Embedding(11, 8), nn.Linear(8, 11, bias=False)
+        self.layers, self.drop = nn.Sequential(*(Block() for _ in range(layers))), nn.Dropout(dropout)
+        self.head.weight = self.embed.weight
+        self.left, self.right = nn.Parameter(torch.randn(8)), nn.Parameter(torch.randn(8))
+        self.register_buffer("offsets", torch.randn(5, 8))
+
+    def forward(self, ids):
+        return self.head(self.drop(self.layers(self.embed(ids) + self.offsets + (self.left + self.right))))
+
+
+def batch(step=0):
+    return torch.randint(11, (6, 5), generator=torch.Generator().manual_seed(step))
+
+
+def mesh():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+
+def whole(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def train(model, steps):
+    """With accumulation, a scaled loss of the user's own, and clipping."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    for step in range(steps):
+        for part in range(2):
+            (whole(model(batch(2 * step + part))).square().mean() / 2).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+    return {name: whole(x) for name, x in model.state_dict().items()}
+
+
+def training_matches_a_single_process(plans, _folder):
+    model = parallelize(Model(seed=dist.get_rank()), plans["sharded"], mesh())
+    assert model.head.weight is model.embed.weight
+    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    assert model.embed.weight.placements == (Replicate(), Shard(0))
+    assert_close(train(model, 3), train(Model(), 3), rtol=1e-3, atol=1e-4)
+
+
+def a_checkpoint_loads_under_another_plan_into_a_meta_model(plans, folder):
+    dcp.save(parallelize(Model(), plans["sharded"], mesh()).state_dict(), checkpoint_id=folder)
+    model = parallelize(Model(seed=1).to("meta"), plans["forward"], mesh())
+    assert model(batch()).to_local().isnan().all()
+    dcp.load(model.state_dict(), checkpoint_id=folder)
+    assert_close(model(batch()).full_tensor(), Model()(batch()))
+
+
+def an_exported_program_runs_on_ranks_in_any_order(plans, _folder):
+    shuffled = DeviceMesh("cpu", [[3, 0], [1, 2]])
+    program = torch.export.export(Model(), (batch(),))
+    model = parallelize(program, plans["sharded"], shuffled)
+    assert model.state_dict().keys() == Model().state_dict().keys()
+    result, (row, column) = model(ids=batch()).to_local(), shuffled.get_coordinate()
+    assert_close(result, Model()(batch()).chunk(2)[row].chunk(2, 2)[column])
+
+
+def a_sharded_input_and_no_grad_cost_no_more_collectives(plans, _folder):
+    model = parallelize(Model(), plans["sharded"], devices := mesh())
+    ids = distribute_tensor(batch(), devices, [Shard(0), Replicate()])
+    with Observer() as training:
+        expected = model(batch())
+    with Observer() as inference, torch.no_grad():
+        found = model(ids)
+    assert inference.collectives == training.collectives != []
+    assert_close(found.to_local(), expected.to_local())
+
+
+def products_run_again_only_where_the_plan_recomputes(plans, _folder):
+    def flops(model):
+        with FlopCounterMode(display=False) as counter:
+            output = model(batch())
+            output.backward(output.detach())
+        return counter.get_total_flops()
+
+    single = flops(Model())
+    assert flops(parallelize(Model(), plans["replicated"], mesh())) == single
+    assert flops(parallelize(Model(), plans["recomputed"], mesh())) > single
+
+
+class Allocations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.sizes = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if type(result) is torch.Tensor and not result.is_meta:
+            self.sizes[StorageWeakRef(result.untyped_storage())] = result.untyped_storage().nbytes()
+        return result
+
+
+def regathered_weights_and_recomputed_activations_are_not_kept(plans, _folder):
+    def kept(name):
+        model = parallelize(Model(), plans[name], mesh())
+        with Allocations() as allocations:
+            output = model(batch())
+        assert output.grad_fn
+        return sum(size for memory, size in allocations.sizes.items() if not memory.expired())
+
+    matrix = 12 * 8 // 2 * 4  # gathered over dp. gloo's threads may still hold the last two of the six
+    assert kept("kept") - kept("sharded") >= 4 * matrix
+    assert kept("recomputed") < kept("replicated") * 0.7
+
+
+def dropout_differs_by_call_and_seed_but_not_by_rank(plans, _folder):
+    model, twin, other = (
+        parallelize(Model(dropout=0.5), plans["dropout"], mesh(), seed=s) for s in (0, 0, 1)
+    )
+    first, second = model(batch()).to_local(), model(batch()).to_local()
+    assert not torch.equal(first, second)
+    assert torch.equal(first, twin(batch()).to_local())
+    assert not torch.equal(first, other(batch()).to_local())
+    copies = [torch.empty_like(second) for _ in range(4)]
+    dist.all_gather(copies, second.detach())
+    assert all(torch.equal(each, second) for each in copies)
+
+
+def what_does_not_fit_the_plan_is_refused(plans, _folder):
+    plan, devices, untied = plans["sharded"], mesh(), Model()
+    untied.head.weight = copy.deepcopy(untied.head.weight)
+    model = parallelize(Model(), plan, devices)
+
+    def twice():
+        loss = model(batch()).to_local().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    refusals = {
+        "no parameter 'layers.3.norm.weight'": lambda: parallelize(Model(layers=4), plan, devices),
+        "model has no parameter 'layers.2": lambda: parallelize(Model(layers=2), plan, devices),
+        "is torch.float64": lambda: parallelize(Model().double(), plan, devices),
+        "the plan ties": lambda: parallelize(untied, plan, devices),
+        "not a dict": lambda: parallelize({}, plan, devices),
+        "mesh dp=2,tp=2, not 0=4": lambda: parallelize(Model(), plan, init_device_mesh("cpu", (4,))),
+        "not tp=2,dp=2": lambda: parallelize(
+            Model(), plan, init_device_mesh("cpu", (2, 2), mesh_dim_names=("tp", "dp"))
+        ),
+        "--dim": lambda: parallelize(Model(), plans["symbolic"], devices),
+        r"'ids' is torch.int64 \[3, 5\]": lambda: model(batch()[:3]),
+        r"inputs are \['ids'\].*'labels'": lambda: model(batch(), labels=batch()),
+        "2 by position": lambda: model(batch(), batch()),
+        "has the placements": lambda: model(distribute_tensor(batch(), devices, [Shard(1), Replicate()])),
+        "--train": lambda: (
+            parallelize(Model(), plans["forward"], devices)(batch()).to_local().sum().backward()
+        ),
+        "has had its backward pass": twice,
+    }
+    for message, attempt in refusals.items():
+        with pytest.raises(PlannerError, match=message):
+            attempt()
+
+
+def a_parameter_changed_before_the_backward_pass_is_caught(plans, _folder):
+    model = parallelize(Model(), plans["sharded"], mesh())
+    loss = model(batch()).to_local().sum()
+    with torch.no_grad():
+        model.left.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def normalised():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+
+def frozen_running_statistics_are_warned_of(plans, _folder):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        parallelize(normalised(), plans["batch_norm"], mesh())
+    assert any("running statistics" in str(each.message) for each in caught)
+
+
+def gloo_reduce_scatters_by_all_reduce(_plans, _folder):
+    """`verify` tells its users so."""
+    with torch.profiler.profile() as profile:
+        dist.reduce_scatter(torch.empty(2), [torch.ones(2)] * 4)
+    assert {event.key for event in profile.key_averages() if event.key.startswith("gloo:")} == {
+        "gloo:all_reduce"
+    }
+
+
+def play(scenario, plans, folder):
+    """A failure ends all ranks: one that went on alone would wait for the others for good."""
+    try:
+        scenario(plans, folder)
+    except (Exception, pytest.fail.Exception):
+        raise AssertionError(traceback.format_exc()) from None
+    return scenario.__name__
