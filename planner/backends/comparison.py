@@ -62,8 +62,8 @@ def relative_errors(
 ) -> dict[str, float]:
     """For each tensor, its largest difference over its largest entry.
 
-    Some gradients, like that of a key's bias, are zero but for rounding. So no gradient's scale is taken to be
-    below `noise` times the largest gradient's.
+    Some gradients, like that of a key's bias, are zero but for rounding. So no gradient's scale is taken
+    to be below `noise` times the largest gradient's.
     """
     wanted = {
         name: np.asarray(value, complex if np.iscomplexobj(value) else float)
@@ -93,8 +93,8 @@ def judge_values(verdict: Verdict, errors: Mapping[str, float], tolerance: float
             verdict.failures.append(Notice(code, message, name))
     count = sum(name.endswith("@GRAD") for name in errors)
     verdict.notes.append(
-        f"Compared {len(errors) - count} output(s) and {count} gradient(s) with {against}: the largest relative "
-        f"error is {max(errors.values(), default=0):.2g}, and the limit is {tolerance:g}."
+        f"Compared {len(errors) - count} output(s) and {count} gradient(s) with {against}: the largest "
+        f"relative error is {max(errors.values(), default=0):.2g}, and the limit is {tolerance:g}."
     )
 
 

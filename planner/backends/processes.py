@@ -91,7 +91,7 @@ def supervise() -> None:
 def _gather(waiting: dict[Any, int], processes: list[Any], timeout: float) -> list[Any]:
     results, deadline = {}, time.monotonic() + timeout
     while waiting:
-        ready = wait([*waiting, sys.stdin.fileno()], max(deadline - time.monotonic(), 0))
+        ready: list[Any] = wait([*waiting, sys.stdin.fileno()], max(deadline - time.monotonic(), 0))
         if not ready or sys.stdin.fileno() in ready:
             late = ", ".join(map(str, waiting.values()))
             message = f"After {timeout:g} s these ranks had not finished: {late}."
@@ -99,7 +99,7 @@ def _gather(waiting: dict[Any, int], processes: list[Any], timeout: float) -> li
         for receiver in ready:
             rank = waiting.pop(receiver)
             try:
-                results[rank] = receiver.recv()  # type: ignore[union-attr]
+                results[rank] = receiver.recv()
             except EOFError:
                 processes[rank].join()
                 message = f"Rank {rank} died with exit status {processes[rank].exitcode}."

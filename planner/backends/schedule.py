@@ -76,7 +76,7 @@ class Schedule:
         return any(node.phase == "forward" for node in action.consumers)
 
     def _check(self) -> None:
-        """Found now, a missing copy is an error on every rank; found in mid-step, it would hang the others."""
+        """A missing copy is better refused now, on every rank, than met in mid-step."""
         graph = self.plan.graph
         present = self._held(graph.sources)
 

@@ -54,7 +54,7 @@ def _table(title: str, rows: Iterable[tuple[str, str]]) -> str:
 
 
 def source_file(plan: Plan, head: str, spell: Spelling, *, activations: bool) -> Export:
-    """`head`, then a table of placements for each kind of tensor, then the tensors that had to be left out."""
+    """`head`, a table of placements for each kind of tensor, and the tensors that had to be left out."""
     graph, names = plan.graph, all_names(plan.graph)
     groups = {f"{role.upper()}S": given_tensors(graph, role) for role in ("parameter", "input")}
     groups["OUTPUTS"] = graph.outputs

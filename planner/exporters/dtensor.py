@@ -19,7 +19,7 @@ def placement_calls(placement: Placement, shape: Shape, mesh: Mesh) -> list[Call
         calls[axis] = ("Partial", (_REDUCTIONS.get(placement.kind, placement.kind),), {})
     for dim, axes in enumerate(placement.dims):
         for position, axis in enumerate(axes):
-            # DTensor splits in the mesh's order. A strided shard leaves room for the later axes that are major.
+            # DTensor splits in the mesh's order. A strided shard leaves room for later, major axes.
             ahead = mesh.size(other for other in axes[:position] if other > axis)
             if ahead == 1 or mesh.shape[axis] == 1:
                 calls[axis] = ("Shard", (dim,), {})

@@ -85,7 +85,7 @@ class _Styles:
         return _Layer(path, kind, dim) if path in paths and path else None
 
     def _local_regions(self) -> set[Node | Tensor]:
-        """Link each op with the split tensors that it touches. A region counts if all of it needs no reshard."""
+        """Link each op with the split tensors that it touches. A region counts if it needs no reshard."""
         links: nx.Graph[Node | Tensor] = nx.Graph()
         faulty: set[Node | Tensor] = set(self.plan.graph.outputs)
         for node in self.nodes:

@@ -165,7 +165,7 @@ class Array(NDArrayOperatorsMixin):
         return _call(function.__name__, *(map(_operand, args) if function is np.where else args), **kwargs)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        """For the kernels that work out indices on the host. Torch refuses it where a gradient would be lost."""
+        """For kernels that work out indices on the host. Torch refuses if a gradient would be lost."""
         return (self.tensor.double() if self.tensor.is_floating_point() else self.tensor).cpu().numpy()
 
     def __getitem__(self, index: Any) -> "Array":
@@ -179,7 +179,7 @@ class Array(NDArrayOperatorsMixin):
         return Array(x[tuple(parts)])
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self.tensor)
 
     def __iter__(self) -> Iterator["Array"]:
         return map(Array, self.tensor)
@@ -241,4 +241,5 @@ class DeviceShard(Shard):
         state = (index + _int64(self.key << 32)) * _int64(0x9E3779B97F4A7C15)
         for bits, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
             state = (state ^ shifted(state, bits)) * _int64(multiplier)
-        return Array(shifted(state, 11).to(torch.promote_types(floats, torch.float32)) / 2.0**53)
+        bits, dtype = (53, torch.float64) if floats == torch.float64 else (24, torch.float32)
+        return Array(shifted(state, 64 - bits).to(dtype) / 2.0**bits)

@@ -1,12 +1,12 @@
 """One rank's run of a plan: the plan's own ops and reshard steps, in its order, on local tensors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from planner.backends.schedule import Copy, Instruction, Schedule, static_shape
+from planner.backends.schedule import Action, Copy, Instruction, Schedule, static_shape
 from planner.backends.torch.arrays import DeviceShard
 from planner.backends.torch.collectives import Communicator
 from planner.backends.torch.kernels import dtype_of, run_kernel
@@ -91,11 +91,19 @@ class Run:
         schedule = self.program.schedule
         with torch.no_grad(), torch.autocast(self.program.device.type, enabled=False):
             for action, frees in instructions:
-                results = self._reshard(action) if isinstance(action, Reshard) else self._op(action)
-                self.values.update(zip(schedule.writes(action), results, strict=True))
-                del results
+                self.values.update(zip(schedule.writes(action), self._perform(action), strict=True))
                 for copy in frees:
                     del self.values[copy]
+
+    def _perform(self, action: Action) -> list[torch.Tensor]:
+        try:
+            return self._reshard(action) if isinstance(action, Reshard) else self._op(action)
+        except Exception as error:
+            name = (
+                f"reshard of {action.tensor.name!r}" if isinstance(action, Reshard) else f"op {action.name!r}"
+            )
+            error.add_note(f"(in the plan's {name})")
+            raise
 
     def _reshard(self, reshard: Reshard) -> list[torch.Tensor]:
         piece, at = self.values[reshard.tensor, reshard.source], reshard.source
@@ -143,7 +151,9 @@ class Run:
             tape.record(self._kernel(node, boxes, read[gradient.kept :]), inputs)
         return tape.play(inputs, seeds)
 
-    def _kernel(self, node: Node, read: Sequence[Box], written: Sequence[Box]) -> Any:
+    def _kernel(
+        self, node: Node, read: Sequence[Box], written: Sequence[Box]
+    ) -> Callable[..., list[torch.Tensor]]:
         signature = node.op.gradient.forward if node.op.gradient else node.signature
         dtypes = [dtype_of(result.dtype) for result in signature.output_types]
         shard = DeviceShard(read, written, random_key(node) ^ self.key)

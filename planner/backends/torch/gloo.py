@@ -1,11 +1,13 @@
 """Ranks on this machine, joined by gloo over the loopback interface."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch._dynamo  # noqa: F401 (torch would load it later, and then once in every rank)
 import torch.distributed as dist
 
 from planner.backends.processes import TIMEOUT_S, run_ranks
@@ -18,6 +20,7 @@ def on_gloo(work: Callable[[], Any], count: int, timeout: float = TIMEOUT_S) -> 
 
 
 def _joined(work: Callable[[], Any], count: int, rank: int, folder: Path) -> Any:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))  # as torchrun does
     dist.init_process_group(
         "gloo", store=dist.FileStore(str(folder / "store"), count), rank=rank, world_size=count
     )

@@ -5,7 +5,6 @@ leaves to the rules' kernel.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 import torch
@@ -55,9 +54,9 @@ def _attention(
         seen = torch.ones(q.shape[1], keys, dtype=torch.bool, device=q.device).tril(first)
         hidden = -torch.inf if mask is not None and mask.is_floating_point() else False
         mask, causal = seen if mask is None else mask.masked_fill(~seen, hidden), False
-    heads = (x.transpose(1, 2) for x in (q, k, v))
-    grouped = q.shape[2] != k.shape[2]
-    result = F.scaled_dot_product_attention(*heads, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    grouped = q.shape[1] != k.shape[1]
+    result = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
     return result.transpose(1, 2)
 
 
@@ -104,7 +103,8 @@ def _expert_matmul(
 
 def _layer_norm(x: Tensor, *weights: Tensor, begin_norm_axis: int, epsilon: float, **_: Any) -> Tensor:
     shape = x.shape[begin_norm_axis:]
-    return F.layer_norm(x, shape, *(weight.reshape(shape) for weight in weights), eps=epsilon)
+    scale, bias, *_absent = [*(weight.reshape(shape) for weight in weights), None, None]
+    return F.layer_norm(x, shape, scale, bias, epsilon)
 
 
 def _conv(x: Tensor, weight: Tensor, *, data_format: str, **attrs: Any) -> Tensor | None:
@@ -152,7 +152,7 @@ _FLOAT_ONLY: dict[str, Fused] = {
     "pool1d pool2d pool3d": _pool,
     "pow": lambda x, *, y, **_: x**y,
     "relu": lambda x, **_: x.relu(),
-    "rms_norm": lambda x, *scale, epsilon, **_: F.rms_norm(x, x.shape[-1:], *scale, eps=epsilon),
+    "rms_norm": lambda x, scale=None, *, epsilon, **_: F.rms_norm(x, x.shape[-1:], scale, epsilon),
     "rsqrt": lambda x, **_: x.rsqrt(),
     "scale": _scale,
     "silu swish": lambda x, **_: F.silu(x),
@@ -175,16 +175,25 @@ def run_kernel(
     op: BoundOp, inputs: Sequence[Tensor], shard: Shard, dtypes: Sequence[Any], device: Any
 ) -> list[Tensor]:
     """The forward kernel of `op`, whose results have these dtypes."""
-    name = op.op_type.name
-    floats = [dtype for dtype in (*dtypes, *(x.dtype for x in inputs)) if dtype.is_floating_point]
-    with computing_on(device, reduce(torch.promote_types, floats) if floats else torch.float32):
+    name, signature = op.op_type.name, op.gradient.forward if op.gradient else op.signature
+    if _suits(name, inputs) and (fused := FUSED[name](*inputs, shard=shard, **op.attrs)) is not None:
+        return [fused.to(dtypes[0])]
+    given = [dtype for dtype in (*dtypes, *(x.dtype for x in inputs)) if dtype.is_floating_point]
+    floats = max(given, key=lambda dtype: dtype.itemsize, default=torch.float32)
+    # A kernel of many steps would round at each. Like torch's own, it works in float32 or wider.
+    if floats.itemsize < 4 and (
+        name == "mean" or not (signature.linear or signature.view or signature.flops)
+    ):
+        floats = torch.float32
+        inputs = [
+            x.float() if x.is_floating_point() and i not in signature.shape_only else x
+            for i, x in enumerate(inputs)
+        ]
+    with computing_on(device, floats):
         if name in _FILLS:  # one number, where the rules' kernel would fill the piece on the host
-            results = [to_tensor(op.attrs["value"]).to(dtypes[0]).expand(shard.outputs[0].local_shape)]
-        elif _suits(name, inputs) and (fused := FUSED[name](*inputs, shard=shard, **op.attrs)) is not None:
-            results = [fused]
-        else:
-            results = list(map(to_tensor, op.op_type.run(list(map(Array, inputs)), op.attrs, shard)))
-    return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+            return [to_tensor(op.attrs["value"]).to(dtypes[0]).expand(shard.outputs[0].local_shape)]
+        results = op.op_type.run(list(map(Array, inputs)), op.attrs, shard)
+        return [to_tensor(result).to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
 
 def _suits(name: str, inputs: Sequence[Tensor]) -> bool:

@@ -33,8 +33,8 @@ def _check_mesh(mesh: Mesh, device_mesh: Any) -> None:
         given.dim_names and mesh.dim_names and given.dim_names != mesh.dim_names
     ):
         names = f", mesh_dim_names={mesh.dim_names}" if mesh.dim_names else ""
-        message = f"the plan is for the mesh {mesh}, not {given}. Use init_device_mesh(device, {mesh.shape}{names})."
-        raise PlannerError("wrong_mesh", message, "mesh")
+        fix = f"Use init_device_mesh(device, {mesh.shape}{names})."
+        raise PlannerError("wrong_mesh", f"the plan is for the mesh {mesh}, not {given}. {fix}", "mesh")
     if device_mesh.get_coordinate() is None:
         raise PlannerError("wrong_mesh", f"rank {dist.get_rank()} is not in the mesh.", "mesh")
 
@@ -101,9 +101,6 @@ class Boundary:
 
     def parameter(self, tensor: Tensor, whole: Any) -> Any:
         held, communicator = self.plan.held[tensor], self.program.communicator
-        if held.partial:
-            message = f"parameter {tensor.name!r} has a reduction pending, which no optimizer allows. Remove the pin."
-            raise PlannerError("inexpressible", message, tensor.name)
         if whole.is_meta:  # NaN, so that training without loading or initialising it fails loudly
             piece = torch.empty_like(communicator.piece(whole.detach(), held), device=self.program.device)
             piece.fill_(torch.nan if piece.is_floating_point() else 0)
@@ -175,7 +172,7 @@ class PlannedModule(torch.nn.Module):  # type: ignore[misc]
         own, draw = match(plan.graph, state), Sources(plan.graph)
         if boundary.seeds and any(op.type == "batch_norm" for op in plan.graph.expanded):
             warnings.warn("A plan does not update batch norm's running statistics.", stacklevel=3)
-        placed = {}
+        placed: dict[str, Any] = {}
         self._constants = {}
         for tensor in names:
             if tensor.role == "parameter":
@@ -224,6 +221,6 @@ class PlannedModule(torch.nn.Module):  # type: ignore[misc]
         given = dict(zip(inputs, rest, strict=False)) | named
         for tensor, value in given.items():
             if value.requires_grad and torch.is_grad_enabled():
-                message = f"the input {tensor.name!r} requires a gradient, and a plan has only parameters'. Detach it."
+                message = f"the input {tensor.name!r} requires a gradient, which plans don't give. Detach it."
                 raise PlannerError("no_backward", message, tensor.name)
         return given

@@ -11,13 +11,15 @@ from planner.backends.torch.kernels import dtype_of
 from planner.backends.torch.state import State
 from planner.exporters.code import given_tensors
 from planner.importers.pt2.archive import opened
-from planner.importers.pt2.live import run_graph
+from planner.importers.pt2.interpreter import run_graph, running_dtype
 from planner.importers.pt2.sources import sources_of
 from planner.model.graph import Notice
 from planner.plan.plan import Plan
 from planner.simulate.verdict import Verdict
 from rules.arrays import Array
 from rules.errors import PlannerError
+
+_FIX = "Give the file that was planned."
 
 
 def as_array(x: Any) -> Array:
@@ -47,7 +49,9 @@ class SavedProgram:
         """The outputs and, for a training plan, every parameter's gradient. None if the model is random."""
         starts = seeds(plan)
         trained = {
-            source.value.name: self.state.parameters[source.value.name].clone().requires_grad_()
+            source.value.name: self.state.parameters[source.value.name]
+            .to(running_dtype(source.value.dtype), copy=True)
+            .requires_grad_()
             for source in self.sources
             if starts and source.role == "parameter" and source.value.type.is_float and not source.frozen
         }
@@ -55,7 +59,10 @@ class SavedProgram:
             before = torch.get_rng_state()
             outputs = dict(zip(plan.graph.outputs, self._run(plan, given, trained), strict=True))
             if not torch.equal(before, torch.get_rng_state()):
-                message = "The model draws random numbers, and torch's differ from the plan's, so the run was compared with the plan's own graph. Export the model without dropout to compare with the file."
+                message = (
+                    "The model draws random numbers, and torch's differ from the plan's, so the run was "
+                    "compared with the plan's own graph. Export it without dropout to compare with the file."
+                )
                 verdict.unchecked.append(Notice("random_model", message, "model"))
                 return None
         results = {tensor.name: value for tensor, value in outputs.items()}
@@ -73,15 +80,15 @@ class SavedProgram:
             values = dict(zip(own, inputs, strict=True))
             values |= {source: known[source.value.name] for source in self.sources if source not in values}
             # The graph may write to its inputs and buffers, and the ranks need them as they were.
-            copies = {source: value.clone() for source, value in values.items()}
+            copies = {s: x.to(running_dtype(s.value.dtype), copy=True) for s, x in values.items()}
             results = run_graph(
                 self.program, {name: x for source, x in copies.items() for name in source.placeholders}
             )
         except Exception as error:  # torch's ops raise anything
             cause = str(error).strip().partition("\n")[0]
-            message = f"torch cannot run {self.program.source} on the plan's inputs: {cause:.300}. Give the file that was planned."
-            raise PlannerError("wrong_model", message, "model") from None
+            message = f"torch cannot run {self.program.source} on the plan's inputs: {cause:.300}."
+            raise PlannerError("wrong_model", f"{message} {_FIX}", "model") from None
         if len(results) != len(plan.graph.outputs):
-            message = f"the model file has {len(results)} outputs, and the plan {len(plan.graph.outputs)}. Give the file that was planned."
-            raise PlannerError("wrong_model", message, "model")
+            message = f"the model file has {len(results)} outputs, and the plan {len(plan.graph.outputs)}."
+            raise PlannerError("wrong_model", f"{message} {_FIX}", "model")
         return results

@@ -59,7 +59,8 @@ def _mismatch(name: str, cause: str, fix: str = "Give the model that was planned
 
 def match(graph: Graph, state: State) -> dict[Tensor, Any]:
     """The model's own value of each stored tensor. Constants whose value the plan has may be absent."""
-    found, known, owners = {}, state.tensors, {}
+    found, known = {}, state.tensors
+    owners: dict[int, str] = {}
     for tensor, (name, *aliases) in names_of(graph).items():
         own = known.get(name)
         if tensor.role == "constant" and tensor.value is not None and (own is None or own.is_meta):
@@ -96,8 +97,8 @@ def check_type(tensor: Tensor, given: Any, code: str, subject: str) -> None:
     shape, dtype = static_shape(tensor), dtype_of(tensor.type.dtype)
     if tuple(given.shape) != shape or given.dtype != dtype:
         message = (
-            f"{subject} is {given.dtype} {list(given.shape)}, but the plan was made for {dtype} {list(shape)}. "
-            "Give what was planned, or plan again."
+            f"{subject} is {given.dtype} {list(given.shape)}, but the plan was made for "
+            f"{dtype} {list(shape)}. Give what was planned, or plan again."
         )
         raise PlannerError(code, message, tensor.name)
 

@@ -41,7 +41,7 @@ class Tape:
         self._strides: dict[int, Sequence[int]] = {}
 
     def record(self, kernel: Callable[[list[Tensor]], list[Tensor]], given: Sequence[Tensor]) -> list[Tensor]:
-        # The graph keeps the hooks alive, so they must not refer to `self`, and `inputs` is emptied after use.
+        # The graph keeps the hooks alive, so they don't refer to `self`, and `inputs` is emptied after use.
         inputs: list[Tensor] = []
         strides, unread, sizes = self._strides, self.unread, []
 

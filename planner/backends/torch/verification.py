@@ -31,7 +31,7 @@ from planner.simulate.verdict import Verdict
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 _SUBSTITUTIONS = {
     "permute": "A permute is issued as all_to_all_single with one message a rank.",
-    "reduce_scatter": "gloo carries out a reduce_scatter as all_reduces, so on its wire it sends twice the bytes.",
+    "reduce_scatter": "gloo carries out a reduce_scatter as all_reduces, which send more than is shown.",
 }
 Report = tuple[dict[str, float], list[Collective]]
 

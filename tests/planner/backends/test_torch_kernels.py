@@ -60,6 +60,8 @@ WRITTEN = [
     ("interpolate", [IMAGE], {"axes": [2, 3], "sizes": [9, 4], "mode": "linear"}),
     ("interpolate", [IMAGE], {"axes": [2], "sizes": [14]}),
     ("recurrent", [[3, 2, 4], [2, 8, 4], [2, 8, 2], [2, 16], [2, 2, 2], [2, 2, 2]], {"cell": "lstm"}),
+    ("uniform", [], {"shape": [3, 4]}),
+    ("gaussian", [], {"shape": [3, 4]}),
     ("flip", [IMAGE], {"axis": [0, -1]}),
     ("sum_exp", [[3, 5], [3, 1]], {}),
     ("max", [[1, 3]], {"axis": [0]}),

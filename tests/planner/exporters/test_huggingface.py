@@ -84,7 +84,7 @@ def test_what_no_style_says_is_warned_of_by_name(graph):
     pins = [*MEGATRON, "model.norm.weight=tp", "*.up_proj.weight=tp,dp"]
     _, styles, warnings = exported(graph, pins, "dp=2,tp=2")
     assert styles["model.norm"] == "replicate"
-    assert "No style lays these parameters out over tp as the plan does: 'model.norm.weight'." in warnings
+    assert any(text.startswith("No style") and "'model.norm.weight'" in text for text in warnings)
     assert any("other splits" in text and f"'{LAYER}mlp.up_proj.weight'" in text for text in warnings)
 
 

@@ -1,4 +1,4 @@
-"""The exported Python files, run on the frameworks themselves: each rank must get the piece that the plan says."""
+"""The exported Python files, run on the frameworks themselves: each rank must get the plan's piece."""
 
 import ast
 import json
@@ -117,7 +117,10 @@ def test_paddle_gives_each_rank_its_piece(rank, tmp_path):
     if not (python := os.environ.get("PADDLE_PYTHON") or (find_spec("paddle") and sys.executable)):
         pytest.skip("paddlepaddle is not installed")
     plan = plan_for([2, 2])
-    script = "import json, pickle, sys, users; pickle.dump(users.paddle_pieces(*json.load(sys.stdin)), open(sys.argv[1], 'wb'))"
+    script = (
+        "import json, pickle, sys, users;"
+        "pickle.dump(users.paddle_pieces(*json.load(sys.stdin)), open(sys.argv[1], 'wb'))"
+    )
     subprocess.run(
         [python, "-B", "-c", script, tmp_path / "pieces"],
         input=json.dumps([export(plan, "paddle").text, SHAPES]).encode(),
