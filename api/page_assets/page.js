@@ -116,9 +116,13 @@ function showResult(plan, report) {
     URL.revokeObjectURL(anchor.href);
     if (text) anchor.href = URL.createObjectURL(new Blob([text], { type }));
   }
-  $("#downloads").hidden = $("#report").hidden = !plan;
+  $("#downloads").hidden = !plan;
   $("#welcome").hidden = Boolean(plan);
-  $("#report").srcdoc = report ?? "";
+  // A new frame each time: Chromium may not lay out a sandboxed one that was hidden while it loaded.
+  $("#report")?.remove();
+  if (!report) return;
+  const frame = h("iframe", { id: "report", title: "The plan's report", sandbox: "allow-scripts" });
+  $("main").append(Object.assign(frame, { srcdoc: report }));
 }
 
 $("#form").onsubmit = (event) => {

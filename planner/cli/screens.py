@@ -1,4 +1,4 @@
-"""What `explain` and `diff` print. Every section is capped, so that any plan fits one screen; JSON has the rest."""
+"""What `explain` and `diff` print. Each section is capped, so that any plan fits one screen."""
 
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
@@ -197,7 +197,8 @@ def _details(found: Document) -> Lines:
     told = [chain for tensor in found["tensors"] for chain in tensor["causes"]]
     for reshard in found["reshards"]:
         yield from ("", _Heading(f"Reshard of {reshard['tensor']}: {reshard['from']} -> {reshard['to']}"))
-        yield f"  Cost: {reshard['route']}, {_size(reshard['bytes'])} sent by a device, {_time(reshard['time_us'])}."
+        sent, time = _size(reshard["bytes"]), _time(reshard["time_us"])
+        yield f"  Cost: {reshard['route']}, {sent} sent by a device, {time}."
         yield from _wrapped(f"{reshard['reason']}.", "  Why: ")
         for word, demand in zip(("One demand", "The other"), reshard["demands"], strict=True):
             yield f"  {word}: {demand['text']} {demand['placement']}" + ", because" * bool(demand["causes"])

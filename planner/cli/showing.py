@@ -21,8 +21,10 @@ def explain(
     """Show a plan on one screen, or why one tensor, op or module lies as it does."""
     from planner import report
     from planner.cli import screens
+    from planner.pipeline import collector_paused
 
-    found = report.explain(read_model(plan), name)
+    with collector_paused():
+        found = report.explain(read_model(plan), name)
     if as_json:
         print(json.dumps(found))
     else:
@@ -58,9 +60,11 @@ def diff(
 @app.command()
 def report(plan: PlanFile, output: Output = None) -> None:
     """Write a plan as one HTML page that works offline."""
+    from planner.pipeline import collector_paused
     from planner.report import render
 
-    deliver(render(read_model(plan)), output)
+    with collector_paused():
+        deliver(render(read_model(plan)), output)
 
 
 def _percent(text: str) -> float:

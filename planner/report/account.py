@@ -17,8 +17,8 @@ from planner.report.trials import Trials, communicates
 from planner.report.words import axis_names
 from rules.errors import PlannerError
 
-_OPS_PLANNED_AGAIN = 80_000
-_FEWEST_TRIES, _MOST_TRIES = 2, 60
+_OPS_PLANNED_AGAIN = 60_000
+_FEWEST_TRIES, _MOST_TRIES = 4, 60
 
 
 class Account:
@@ -31,7 +31,6 @@ class Account:
         self.searched = self.spec.options.get("command") == "auto"
         self.outline = Outline(self.plan)
         self.op_time = {node: op.time_us for node, op in zip(self.graph.nodes, self.spec.ops, strict=True)}
-        self._reasons = {(each.tensor, *each.consumers[:1]): each.reason for each in self.spec.reshards}
 
     @cached_property
     def causes(self) -> Causes:
@@ -85,8 +84,15 @@ class Account:
         node = site(self.plan, reshard)
         return node.phase if node else "forward"
 
-    def reason(self, reshard: Reshard) -> str:
-        return self._reasons[reshard.tensor.name, *(node.name for node in reshard.consumers[:1])]
+    @cached_property
+    def reasons(self) -> dict[Reshard, str]:
+        """As the document gives them. Reading it kept the order of the reshards that have the same readers."""
+        listed = grouped(reversed(self.spec.reshards), lambda each: (each.tensor, *each.consumers))
+        waiting = {(alike[0].tensor, *alike[0].consumers): alike for alike in listed}
+        return {
+            each: waiting[each.tensor.name, *(node.name for node in each.consumers)].pop().reason
+            for each in self.plan.reshards
+        }
 
     def route(self, reshard: Reshard) -> str:
         return ", ".join(
@@ -115,5 +121,5 @@ class Account:
             "route": self.route(first),
             "bytes": sum(each.bytes for each in group),
             "time_us": sum(each.time_us for each in group),
-            "reason": self.reason(first),
+            "reason": self.reasons[first],
         }

@@ -1,15 +1,15 @@
 """What is worth changing. Each check speaks only when a good share of the memory or the time is at stake."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from planner.model.graph import Node
+from planner.model.graph import Node, Tensor
 from planner.model.units import format_bytes, format_us
 from planner.report.account import Account
 from planner.report.clashes import with_split
 from planner.report.outline import grouped
-from planner.report.trials import Trial
-from planner.report.words import axis_names, share
+from planner.report.trials import Change, Trial
+from planner.report.words import axis_names, counted, share
 from rules.sizes import elements
 
 _LARGE_BYTES = 2**20
@@ -90,17 +90,9 @@ def _replicated_weights(account: Account) -> Iterator[Advice]:
     if not large or taken < _WORTH * total or account.searched:  # the search has weighed splitting them
         return
     first = large[0][0]
-    splits = sorted(
-        (-mesh.shape[axis], -axis, -extent, dim)
-        for axis in range(len(mesh.shape))
-        for dim, extent in enumerate(first.type.shape)
-        if isinstance(extent, int) and extent >= mesh.shape[axis] > 1
-    )
-    trials = account.trials.run(
-        {first: with_split(held[first], dim, -axis)} for _, axis, _, dim in splits[:2]
-    )
+    trials = account.trials.run(_splits(account, first, range(len(mesh.shape)))[:2])
     lighter = [trial for trial in trials if trial.peak < account.summary.memory.peak]
-    others = f" and {sum(map(len, large[1:]))} more large parameters" * (len(large) > 1)
+    others = f" and {counted(sum(map(len, large[1:])), 'more large parameter')}" * (len(large) > 1)
     yield Advice(
         "replicated_parameters",
         f"Every device holds all of {account.outline.label(large[0])}{others}: {format_bytes(taken)},"
@@ -121,12 +113,12 @@ def _uneven_work(account: Account) -> Iterator[Advice]:
     for nodes in grouped(account.graph.nodes, unevenness):
         time = account.compute_us(nodes)
         if (found := unevenness(nodes[0])) and time >= _WORTH * account.summary.step_time_us:
-            size, pieces = found[0], mesh.size(found[1])
+            size, pieces, name = found[0], mesh.size(found[1]), axis_names(mesh, found[1])
             yield Advice(
                 "uneven_split",
-                f"A size of {size} does not divide over the {pieces} devices of {axis_names(mesh, found[1])}: the"
-                f" busiest gets {-(-size // pieces)}, and the others wait, in {nodes[0].name} and {len(nodes) - 1:,}"
-                f" more ops that take {format_us(time)}. Choose sizes that divide.",
+                f"A size of {size} does not divide over the {pieces} devices of {name}: the busiest gets"
+                f" {-(-size // pieces)}, and others wait. That holds for {counted(len(nodes), 'op')}, such as"
+                f" {nodes[0].name}, which take {format_us(time)}. Choose sizes that divide.",
                 nodes[0].name,
             )
 
@@ -145,16 +137,33 @@ def _repeated_work(account: Account) -> Iterator[Advice]:
             continue
         by_type = sorted(grouped(repeated, lambda node: node.type), key=account.compute_us, reverse=True)
         name, types = axis_names(mesh, [axis]), [nodes[0].type for nodes in by_type[:3]]
-        costliest = max(by_type[0], key=account.op_time.__getitem__).name
+        pinnable = [node for node in repeated if not node.origin] or repeated
+        costliest, trial = max(pinnable, key=account.op_time.__getitem__), None
         if account.searched:
             fix = "The search found no split of it that pays for its communication."
-        elif types[0] in ("adamw", "sgd"):
+        elif by_type[0][0].phase == "update":
             fix = f"Split the parameters over {name} too (FSDP), and each device updates only its piece."
         else:
-            fix = f"Pin a tensor of {costliest} to {name} to divide it, or let `planner auto` choose."
+            fix = f"Pin a tensor of {costliest.name} to {name}, or let `planner auto` choose."
+            trials = account.trials.run(_splits(account, costliest.outputs[0], [axis])[:1])
+            trial = next((trial for trial in trials if trial.step_time_us < step), None)
         yield Advice(
             "repeated_work",
             f"All {mesh.shape[axis]} devices along {name} repeat {format_us(time)} of work,"
             f" {share(time, step)} of the step, mostly {', '.join(types)}. {fix}",
-            costliest,
+            costliest.name,
+            trial,
         )
+
+
+def _splits(account: Account, tensor: Tensor, axes: Iterable[int]) -> list[Change]:
+    """The even ways to split it over one more axis: by the largest, innermost axis, then the largest dim."""
+    mesh, held = account.mesh, account.plan.held[tensor]
+    ways = [
+        (mesh.shape[axis], axis, extent, -dim)
+        for axis in axes
+        for dim, extent in enumerate(tensor.type.shape)
+        if mesh.shape[axis] > 1 and axis not in held.axes
+        if isinstance(extent, int) and extent % mesh.size((*held.dims[dim], axis)) == 0
+    ]
+    return [{tensor: with_split(held, -dim, axis)} for _, axis, _, dim in sorted(ways, reverse=True)]

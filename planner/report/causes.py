@@ -13,7 +13,7 @@ from rules.placement import Placement
 
 _PENDING = -1
 _COSTS = {(True, True): 0, (True, False): 1, (False, True): 1_000, (False, False): 3_000}
-"""Of a step, by whether it goes forward and whether the plan recorded it. What forces a split is the better cause."""
+"""Of a step, by whether it goes forward and whether the plan recorded it: what forces a split comes first."""
 _ACROSS_RESHARD = 5_000
 _INHERITED = {
     "recompute": "a recomputed tensor lies as the original does",
@@ -47,7 +47,7 @@ def operands(plan: Plan, node: Node) -> Iterator[tuple[Tensor, Placement]]:
 
 
 class Causes:
-    """The causes that the plan recorded come first. The ops' layouts bridge their gaps and break their cycles."""
+    """The plan's recorded causes, held against its layouts, which bridge their gaps and break cycles."""
 
     def __init__(self, plan: Plan, searched: bool) -> None:
         self.plan, self.searched = plan, searched
@@ -112,8 +112,9 @@ class Causes:
                 yield 0, Link(tensor, tensor.producer, source, _INHERITED[phase])
         for node in () if self.searched else self._touching[source]:
             dims = {tensor: dim_of(placement, axis) for tensor, placement in self._operands[node]}
-            given = dims[source]
-            for tensor, taken in dims.items() if given is not None else ():
+            if (given := dims[source]) is None:
+                continue
+            for tensor, taken in dims.items():
                 if taken is None or tensor in known or axis not in held[tensor].axes:
                     continue
                 if node.phase == "forward" or tensor.producer is node:

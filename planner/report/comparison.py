@@ -67,7 +67,7 @@ def _settings(account: Account) -> Document:
 def _figures(account: Account) -> Document:
     summary = account.summary.model_dump()
     times = {key: summary[key] for key in ("step_time_us", "compute_time_us", "comm_time_us", "comm_bytes")}
-    return times | {"peak": summary["memory"]["peak"]} | summary["memory"]
+    return {**times, "peak": summary["memory"]["peak"], **summary["memory"]}
 
 
 def _collectives(account: Account) -> Document:

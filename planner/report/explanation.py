@@ -36,8 +36,8 @@ def explain(document: Any, name: str | None = None) -> Document:
     found: Document = {"searched": account.searched, "summary": account.summary.model_dump(exclude_none=True)}
     if modules:
         found["module"] = {"name": folded([module.name for module in modules]), **_parts(account, modules)}
-    if node:
-        found["op"] = _op(account, node)
+    if shown := node or (tensor and tensor.producer):
+        found["op"] = _op(account, shown)
     tensors = [tensor] if tensor else node.outputs if node else []
     found["tensors"] = [_tensor(account, each) for each in tensors]
     near = [each for each in account.plan.reshards if each.tensor in tensors or node in each.consumers]
@@ -126,18 +126,22 @@ def _module_rows(account: Account, modules: Sequence[Module]) -> list[Document]:
             "parameter_bytes": account.local_bytes(each for part in parts for each in weights[part]),
         }
 
-    def rows(siblings: Sequence[Module], depth: int) -> Iterator[Document]:
+    def rows(siblings: Sequence[Module], depth: int, cut: int) -> Iterator[Document]:
         """`siblings` holds the children of all the layers of a run, so each row is a total over the run."""
-        for alike in grouped(siblings, lambda module: module.run[0].path[-1:]):
-            label = folded(list(dict.fromkeys(m.path[-1] if depth else m.name for m in alike)))
-            label += " (recomputed)" * (len(alike[0].run) > 1 and outline.is_recomputed(alike[0]))
+        for alike in grouped(siblings, lambda module: module.run[0].path[-1]):
+            first, children = alike[0], [child for module in alike for child in module.children]
+            if len(first.children) == len(first.run) == 1 and not first.nodes:  # it only wraps its child
+                yield from rows(children, depth, cut)
+                continue
+            label = folded(list(dict.fromkeys(".".join(module.path[cut:]) for module in alike)))
+            label += " (recomputed)" * (len(first.run) > 1 and outline.is_recomputed(first))
             yield row(label, depth, len(alike), [part for module in alike for part in module.walk()])
-            yield from rows([child for module in alike for child in module.children], depth + 1)
+            yield from rows(children, depth + 1, len(first.path))
 
     if modules[0] is not outline.root:
-        return list(rows(modules, 0))
+        return list(rows(modules, 0, 0))
     rest = [row("(in no module)", 0, 1, modules)] if outline.root.nodes and outline.root.children else []
-    return [*rows(outline.root.children, 0), *rest]
+    return [*rows(outline.root.children, 0, 0), *rest]
 
 
 def _weight_row(account: Account, group: Sequence[Tensor]) -> Document:
@@ -218,10 +222,16 @@ def verdict(account: Account, reshard: Reshard) -> tuple[str, Trial | None]:
     if not communicates(reshard):
         return "It is local: nothing is sent.", None
     if account.searched:
-        return "The search chose it, as part of the fastest plan that it found within the budget.", None
+        return (
+            "The search chose it, as part of the fastest plan that it found for these pins and budget.",
+            None,
+        )
     if not (trial := remedy(account.causes, account.trials, reshard)):
         if account.trials.cut_short:
-            return "No pin change was found in the tries that a plan of this size gets.", None
+            return (
+                "The tries ran out before a pin change was found. `planner explain` takes one tensor at a time.",
+                None,
+            )
         return "No change to the pins behind it was found that removes it.", None
     if trial.step_time_us < account.summary.step_time_us:
         return "This pin change removes it, and the step gets faster.", trial

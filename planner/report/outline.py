@@ -4,8 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
-from os.path import commonprefix
+from itertools import groupby, takewhile
 from typing import TypeVar
 
 from planner.model.blocks import Block, repeated_blocks
@@ -50,7 +49,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
 
 
 class Outline:
-    """`home` gives each op and tensor its module, and `slot` is equal for counterparts in different layers."""
+    """`home` gives each op and tensor its module, and `slot` is equal for counterparts across layers."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, graph = plan, plan.graph
@@ -77,12 +76,11 @@ class Outline:
             self.slot.setdefault(tensor, tensor)
 
     def label(self, items: Sequence[Node | Tensor]) -> str:
-        """For ops or tensors of one slot. Where their own names don't tell the layers, their modules do."""
-        own = folded([item.name for item in items])
-        modules = list(dict.fromkeys(self.home[item].name for item in items))
-        if len(modules) == 1 or _indices(modules[0]) == _indices(items[0].name)[: len(_indices(modules[0]))]:
-            return own
-        return f"{folded(modules)}: {items[0].name}"
+        """For ops or tensors of one slot. Where their own names don't say where they are, their modules do."""
+        first = items[0]
+        if "".join(self.home[first].path[-1:]) in first.name:
+            return folded([item.name for item in items])
+        return f"{folded(list(dict.fromkeys(self.home[item].name for item in items)))}: {first.name}"
 
     def is_recomputed(self, module: Module) -> bool:
         return not self._recomputed.isdisjoint(module.all_nodes())
@@ -106,6 +104,7 @@ class Outline:
         plan = self.plan
         ops = Counter(
             (
+                self.home[node].path[len(module.path) :],
                 node.type,
                 node.signature.input_types,
                 plan.layouts[node][:2],
@@ -136,12 +135,9 @@ class Outline:
         self.home[node].nodes.append(node)
 
 
-def _indices(name: str) -> list[str]:
-    return NUMBER.findall(name)
-
-
 def _shared(paths: Sequence[Path]) -> Path:
-    return tuple(commonprefix(paths))
+    columns = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    return tuple(parts[0] for parts in columns)
 
 
 def _paths(graph: Graph) -> dict[Node, Path]:

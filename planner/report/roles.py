@@ -41,12 +41,11 @@ def _role_at(plan: Plan, node: Node, slot: int, axis: int) -> str:
     kept = factor in sum(signature.outputs[0], ())
     others = (each for i, each in enumerate(signature.inputs) if i != slot and i not in signature.addends)
     paired = any(factor in sum(operand, ()) for operand in others)
-    if signature.bounds and not signature.flops:
-        return "column-parallel" if kept else "vocabulary-parallel"
-    if not signature.flops or len(signature.inputs[slot]) < 2:
+    rank = len(signature.inputs[slot])
+    if not (signature.flops or signature.bounds) or rank < 2:
         return "split with its activation"
-    if not kept:
-        return "row-parallel"
-    if paired:
+    if kept and paired:
         return "split by group" if "conv" in node.type else "expert-parallel"
-    return "column-parallel"
+    if kept or paired:
+        return "column-parallel" if kept else "row-parallel"
+    return "expert-parallel" if rank > 2 else "vocabulary-parallel"  # indices pick from the split dim

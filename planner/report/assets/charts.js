@@ -4,7 +4,7 @@ const MOST_BARS = 8;
 
 function showMemory() {
   const { bytes, ops: opAt } = plan.memory;
-  const [width, height, left, top, bottom] = [420, 214, 54, 18, 192];
+  const [width, height, left, top, bottom] = [370, 200, 54, 18, 178];
   const peak = Math.max(...bytes);
   const { budget } = overview;
   const budgetShown = budget < 8 * peak; // a far larger one would flatten the curve
@@ -37,7 +37,7 @@ function showMemory() {
     $("#memory"),
     drawing,
     h("p", {}, `The peak is ${size(peak)} of ${size(budget)}`, peakOp && [", at ", link(peakOp.writes[0].tensor, peakOp.name)], "."),
-    h("p.muted", {}, parts.map(([name, value]) => `${name} ${size(value)}`).join(" · ")),
+    h("p.muted", {}, parts.map(([name, value]) => `${name} ${size(value)}`.replaceAll(" ", "\u00a0")).join(" · ")),
   );
 }
 

@@ -58,7 +58,8 @@ for (const remedy of plan.remedies) {
   remedy.reshards = remedy.reshards.map((index) => Object.assign(reshards[index], { remedy }));
 }
 
-const named = new Map([...ops.map((op) => [op.name, op.writes[0].tensor]), ...tensors.map((t) => [t.name, t])]);
+const named = new Map(tensors.map((tensor) => [tensor.name, tensor])); // an op's name stands for its first output
+for (const op of ops) if (!named.has(op.name)) named.set(op.name, op.writes[0].tensor);
 const isReshard = (item) => "route" in item;
 
 /** The steps from a pin to the tensor. */
@@ -78,7 +79,7 @@ function scaled(value, units, step) {
 
 const duration = (microseconds) => scaled(microseconds, ["µs", "ms", "s"], 1000);
 const size = (bytes) => scaled(bytes, ["B", "KiB", "MiB", "GiB", "TiB"], 1024);
-const percent = (part, whole) => `${whole ? Math.round((100 * part) / whole) : 0}%`;
+const percent = (part, whole) => (part > 0 && 100 * part < whole ? "under 1%" : `${Math.round((100 * part) / (whole || 1))}%`);
 const shapeText = (shape) => shape.join(" × ") || "scalar";
 const axisNames = (axes) => axes.map((axis) => mesh.names[axis] ?? `mesh dim ${axis}`).join("+");
 
@@ -96,6 +97,8 @@ function chip(placement) {
   const pending = placement.partial.length ? ` ${placement.kind} over ${axisNames(placement.partial)}` : "";
   return h(`span.chip.${tone(placement)}`, { title: placement.text }, dims + pending);
 }
+
+const withCommands = (text) => text.split(/`(planner \w+)`/).map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
 
 /** A button that shows a tensor or a reshard. */
 const link = (item, text = item.name) => h("button.link", { type: "button", onclick: () => select(item) }, text);

@@ -68,10 +68,11 @@ function rowCells({ item, op, members, isOpen }) {
     ];
   }
   if (isReshard(item)) {
-    return cells(item.route, item.sends ? size(item.bytes) : "local", chip(item.to), h("span.figure", {}, item.sends ? duration(item.time) : ""));
+    return cells(item.route, `${item.sends ? size(item.bytes) : "local"}, of ${item.tensor.name}`, chip(item.to), h("span.figure", {}, item.sends ? duration(item.time) : ""));
   }
   const placement = op ? op.writes[0].placement : item.placement;
-  const note = op ? op.type : item.role + (item.pinned ? ", pinned" : "");
+  const others = op?.writes.slice(1).map(({ tensor }) => `with ${tensor.name}`) ?? [];
+  const note = [op ? op.type : item.role, item.pinned && "pinned", ...others].filter(Boolean).join(", ");
   return cells(item.name, note, chip(placement), h("span.figure", {}, op?.time ? duration(op.time) : ""));
 }
 
@@ -116,7 +117,7 @@ function reveal(item) {
   graph.pass = op ? passOf(op.phase) : graph.pass;
   for (let module = op?.module; module; module = module.parent) graph.open.set(module.run, module);
   relayOut();
-  moveTo(graph.rowOf.get(item)?.index ?? graph.active, 3);
+  moveTo(graph.rowOf.get(item)?.index ?? graph.active, 6);
 }
 
 function onGraphKey(event) {
@@ -169,15 +170,15 @@ function startGraph() {
     if (find.value && find.reportValidity()) select(named.get(find.value) ?? named.get(matches()[0]), { keepFocus: true });
   };
 
-  const passButton = (value, text) => {
+  const passButton = (value) => {
     const onclick = () => {
       Object.assign(graph, { pass: value, active: 0 }).element.scrollTop = 0;
       relayOut();
     };
-    return h("button", { type: "button", value, onclick }, text);
+    return h("button", { type: "button", value, onclick }, value[0].toUpperCase() + value.slice(1));
   };
-  fill($("#passes"), passButton("forward", "Forward"), passButton("backward", "Backward"));
-  $("#passes").hidden = ops.every((op) => op.phase === "forward");
+  const passes = ["forward", "recompute", "backward"].filter((pass) => ops.some((op) => op.phase === pass));
+  fill($("#passes"), passes.map(passButton)).hidden = passes.length < 2;
   $("#fold").onclick = () => {
     graph.open.clear();
     relayOut();
@@ -185,5 +186,4 @@ function startGraph() {
   graph.element.onkeydown = onGraphKey;
   graph.element.onscroll = () => Math.abs(graph.element.scrollTop / ROW - graph.top) > OVERSCAN / 2 && paint();
   showLegend();
-  relayOut();
 }

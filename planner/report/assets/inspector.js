@@ -67,6 +67,15 @@ function fixDetails(fix) {
   return h("div.fix", {}, h("code", {}, fix.flags.map((flag) => h("span", {}, `${flag} `))), h("p.muted", {}, `Planned again: ${step}, ${peak}.`));
 }
 
+/** Mesh dims that came the same way share one chain. */
+function leadChains(leads) {
+  const way = ([lead, axis]) => chain(tensors[lead], axis).map((step) => step.tensor.index + step.text).join();
+  return [...Map.groupBy(leads, way).values()].map((same) => [
+    leads.length > 1 && h("p.muted", {}, `For ${axisNames(same.map(([, axis]) => axis))}:`),
+    chainList(tensors[same[0][0]], same[0][1]),
+  ]);
+}
+
 function reshardDetails(reshard) {
   const { tensor, remedy } = reshard;
   const alike = remedy?.reshards ?? [reshard];
@@ -74,7 +83,7 @@ function reshardDetails(reshard) {
   const demand = ([text, leads], side) => [
     h("h3", {}, side ? "The other demand" : "One demand"),
     h("p.line", {}, h("span", {}, texts[text]), chip(side ? reshard.to : reshard.from)),
-    leads.map(([lead, axis]) => chainList(tensors[lead], axis)),
+    leadChains(leads),
   ];
   return [
     title("Reshard", reshard.route),
@@ -84,13 +93,13 @@ function reshardDetails(reshard) {
       "p",
       {},
       remedy ? `A device sends ${size(reshard.bytes)} in ${duration(reshard.time)}.` : "It is local: nothing is sent.",
-      alike.length > 1 && ` All ${count(alike.length)} like it take ${duration(total)}, ${percent(total, summary.step_time_us)} of the step.`,
+      alike.length > 1 && ` With the ${count(alike.length - 1)} like it, that is ${duration(total)}, or ${percent(total, summary.step_time_us)} of the step.`,
     ),
     h("p.muted", {}, `Why: ${reshard.reason}.`),
     reshard.demands.map(demand),
     remedy && [
       h("h3", {}, "Can it go?"),
-      h("p", {}, alike[0] !== reshard && ["As for ", link(alike[0], alike[0].tensor.name), ": "], remedy.verdict),
+      h("p", {}, alike[0] !== reshard && ["As for ", link(alike[0], alike[0].tensor.name), ": "], withCommands(remedy.verdict)),
       remedy.fix && fixDetails(remedy.fix),
     ],
     h("h3", {}, "Before"),

@@ -8,14 +8,13 @@ function showFigures() {
   fill(
     $("#figures"),
     figure("Step time", duration(step), `compute ${duration(summary.compute_time_us)}${bound ? ` · lower bound ${duration(bound)}` : ""}`),
-    figure("Communication", duration(communication), `${percent(communication, step)} of the step · ${size(summary.comm_bytes)} sent by a device`),
-    figure("Collectives", count(sum(kinds, ([, number]) => number)), kinds.map(([kind, number]) => `${count(number)} ${kind}`).join(" · ") || "nothing is sent"),
+    figure("Communication", duration(communication), `${percent(communication, step)} of the step · ${size(summary.comm_bytes)} a device`),
+    figure("Collectives", count(sum(kinds, ([, number]) => number)), kinds.map(([kind, number]) => `${count(number)}\u00a0${kind}`).join(" · ") || "nothing is sent"),
     figure("Peak memory", size(memory.peak), `${over ? "does not fit" : "fits"}: ${percent(memory.peak, overview.budget)} of ${size(overview.budget)}`, over ? "over" : ""),
   );
 }
 
 function showAdvice() {
-  const withCommands = (text) => text.split(/`(planner \w+)`/).map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
   const entry = ({ message, where, fix }) =>
     h("li", {}, h("p", {}, withCommands(message), " ", named.has(where) && link(named.get(where), "Show")), fix && fixDetails(fix));
   fill($("#advice ul"), overview.advice.map(entry));
@@ -36,5 +35,5 @@ startGraph();
 showMemory();
 showTime();
 showTables();
-if (tensors.length) select(firstSelection(), { keepFocus: true });
+select(firstSelection(), { keepFocus: true });
 graph.element.scrollTop = 0;

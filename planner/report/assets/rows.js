@@ -2,7 +2,7 @@
 
 const FEW_OPS = 3; // a module with no more than these is not worth a row of its own
 
-const passOf = (phase) => (phase === "forward" ? "forward" : "backward");
+const passOf = (phase) => (phase === "update" ? "backward" : phase);
 
 /** The op beside which a tensor or a reshard is drawn. */
 function anchorOf(item) {
