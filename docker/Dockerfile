@@ -6,7 +6,6 @@ COPY examples examples
 COPY rules rules
 COPY planner planner
 COPY api api
-COPY examples examples
 RUN python -m venv --without-pip /opt/planner \
     && pip --python /opt/planner/bin/python install --no-cache-dir .
 
