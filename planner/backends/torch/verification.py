@@ -70,7 +70,8 @@ class Trial:
                 torch.autograd.backward([outputs[output] for output in starts], list(starts.values()))
         named = dict(module.named_parameters(remove_duplicate=False))
         outputs |= {gradient: named[tensor.name].grad for tensor, gradient in gradients(plan).items()}
-        found = {tensor.name: as_array(value.full_tensor()) for tensor, value in outputs.items()}
+        wide = {t.name: x if x.is_complex() else x.double() for t, x in outputs.items()}  # gloo lacks int16
+        found = {name: as_array(x.full_tensor()) for name, x in wide.items()}
         found |= {name: np.zeros_like(right) for name, right in self.expected.items() if name not in found}
         return comparison.relative_errors(found, self.expected, noise=1e-2), observer.collectives
 
