@@ -13,6 +13,7 @@ from planner.model.graph import Notice, Tensor
 from planner.plan.plan import Plan
 from planner.plan.reading import read_plan
 from planner.simulate.audit import audit
+from planner.simulate.steps import Change
 from planner.simulate.verdict import Verdict
 from planner.simulate.verify import with_known_sizes
 from rules.arrays import Array
@@ -26,7 +27,7 @@ Collective = tuple[str, int]
 
 
 def runnable(document: Document, verdict: Verdict) -> tuple[Document, Plan] | None:
-    """The plan with every size known, unless `verdict` now says why it cannot run."""
+    """The plan with its inputs' sizes known, unless `verdict` now says why it cannot run."""
     plan = read_plan(document)
     verdict.failures += [notice for _, notice in sorted(audit(plan), key=lambda finding: finding[0])]
     if verdict.failures:
@@ -47,8 +48,8 @@ def runnable(document: Document, verdict: Verdict) -> tuple[Document, Plan] | No
             f"op {node.name!r} ({node.type}) has no kernel, so no backend can run it. Use --backend numpy."
         )
         raise PlannerError("no_kernel", message, node.name)
-    shapes = {tensor.name: list(static_shape(tensor)) for tensor in graph.tensors.values()}
-    tensors = [{**listed, "shape": shapes[listed["name"]]} for listed in document["tensors"]]
+    shapes = {tensor.name: {"shape": list(static_shape(tensor))} for tensor in graph.sources}
+    tensors = [listed | shapes.get(listed["name"], {}) for listed in document["tensors"]]
     return {**document, "tensors": tensors, "dims": graph.spec.dims}, plan
 
 
@@ -99,8 +100,15 @@ def judge_values(verdict: Verdict, errors: Mapping[str, float], tolerance: float
 
 
 def predicted(plan: Plan) -> list[Collective]:
-    steps = (step for reshard in plan.reshards for step in reshard.steps)
-    return [(step.collective, step.bytes) for step in steps if step.collective not in LOCAL]
+    """Counted as the audit counts them, so these are the plan's bytes unless it ran with stand-in sizes."""
+    return [
+        (step.collective, Change(start, step, plan.graph.mesh).bytes_sent(reshard.tensor.type))
+        for reshard in plan.reshards
+        for start, step in zip(
+            (reshard.source, *(step.to for step in reshard.steps)), reshard.steps, strict=False
+        )
+        if step.collective not in LOCAL
+    ]
 
 
 def collective_rows(planned: Iterable[Collective], observed: Iterable[Collective]) -> list[dict[str, Any]]:

@@ -127,6 +127,8 @@ def verify(document: Document, model: Path | None) -> Verdict:
     if not (ready := comparison.runnable(document, verdict)):
         return verdict
     document, plan = ready
+    for tensor in plan.graph.tensors.values():
+        static_shape(tensor)  # XLA has no size that depends on the data
     graph, original = plan.graph, read_original(model) if model else None
     sources = given_or_drawn(graph, weights_of(graph, original) if original else {})
     given = {tensor.name: np.array(value) for tensor, value in sources.items()}

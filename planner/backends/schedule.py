@@ -28,12 +28,17 @@ def seeds(plan: Plan) -> dict[Tensor, Tensor]:
     return {tensor.gradient_of: tensor for tensor in plan.graph.sources if tensor.gradient_of}
 
 
+def is_static(tensor: Tensor) -> bool:
+    return all(isinstance(size, int) for size in tensor.type.shape)
+
+
 def static_shape(tensor: Tensor) -> tuple[int, ...]:
     shape = tuple(size for size in tensor.type.shape if isinstance(size, int))
     if len(shape) < tensor.type.rank:
         message = (
-            f"tensor {tensor.name!r} has the shape {tensor.type}, and running a plan needs every size. "
-            "Plan again with --dim NAME=SIZE; a size that depends on the data cannot run."
+            f"tensor {tensor.name!r} has the shape {tensor.type}, and running it needs every size. "
+            "Plan again with --dim NAME=SIZE. A size that depends on the data runs only "
+            "on torch, inside the model."
         )
         raise PlannerError("unknown_size", message, tensor.name)
     return shape

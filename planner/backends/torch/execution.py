@@ -6,26 +6,40 @@ from typing import Any
 
 import torch
 
-from planner.backends.schedule import Action, Copy, Instruction, Schedule, static_shape
+from planner.backends.schedule import Action, Copy, Instruction, Schedule, is_static, static_shape
 from planner.backends.torch.arrays import DeviceShard
-from planner.backends.torch.collectives import Communicator
+from planner.backends.torch.collectives import Communicator, Shape
 from planner.backends.torch.kernels import dtype_of, run_kernel
 from planner.backends.torch.tape import Tape
 from planner.cost.moves import LOCAL
 from planner.model.graph import Node, Tensor
 from planner.plan.plan import Plan, Reshard
-from planner.simulate.reference import random_key
+from planner.simulate.reference import random_key, sized
 from rules.arrays import Box
 from rules.errors import PlannerError
 from rules.placement import Placement
+from rules.sizes import counted
 
 _SMALL = 8
 """A tape is worth keeping while its own tensors are this many times smaller than the op's input."""
 
 
 def check_runnable(plan: Plan) -> None:
-    for tensor in plan.graph.tensors.values():
+    for tensor in plan.graph.sources:
         static_shape(tensor)
+    stops = [(each.tensor, step.to) for each in plan.reshards for step in each.steps]
+    for node, layout in plan.layouts.items():
+        stops += zip(node.outputs, layout.outputs, strict=True)
+    for tensor, placement in stops:
+        if any(
+            axes and not isinstance(size, int)
+            for axes, size in zip(placement.dims, tensor.type.shape, strict=True)
+        ):
+            message = (
+                f"tensor {tensor.name!r} is split along a size that depends on the data. Pin that dim whole."
+            )
+            raise PlannerError("unknown_size", message, tensor.name)
+    for tensor in plan.graph.tensors.values():
         if not hasattr(torch, tensor.type.dtype):
             message = f"tensor {tensor.name!r} is {tensor.type.dtype}, which torch lacks."
             raise PlannerError("bad_dtype", message, tensor.name)
@@ -47,9 +61,14 @@ class Program:
             if step.collective not in LOCAL:
                 self.communicator.group(step.axes)  # made now, in one order on every rank
         self.boxes = {
-            node: (self._boxes(node.inputs, layout.inputs), self._boxes(node.outputs, layout.outputs))
+            node: (
+                self.cut(map(static_shape, node.inputs), layout.inputs),
+                self.cut(map(static_shape, node.outputs), layout.outputs),
+            )
             for node, layout in plan.layouts.items()
+            if all(map(is_static, node.inputs + node.outputs))
         }
+        self.shapes = {t: static_shape(t) for t in plan.graph.tensors.values() if is_static(t)}
         last_run = {node.forward or node: node for node in plan.graph.nodes if not node.op.gradient}
         twins = (
             (last_run[node.forward], node) for node in plan.graph.nodes if node.op.gradient and node.forward
@@ -57,20 +76,20 @@ class Program:
         self.taped = {twin: node for twin, node in twins if self._mirrors(node, twin)}
         """For each op whose run is recorded, the gradient op that plays it."""
 
-    def _boxes(self, tensors: Iterable[Tensor], placements: Iterable[Placement]) -> list[Box]:
+    def cut(self, shapes: Iterable[Shape], placements: Iterable[Placement]) -> list[Box]:
         mesh, here = self.plan.graph.mesh, self.communicator.here
-        shapes = map(static_shape, tensors)
         return [Box(shape, at.block(shape, mesh, here)) for shape, at in zip(shapes, placements, strict=True)]
 
     def _mirrors(self, node: Node, twin: Node) -> bool:
         """Whether the gradient op works on the same pieces as the forward op did."""
         gradient, own, forward = node.op.gradient, self.plan.layouts[node], self.plan.layouts[twin]
         assert gradient
-        return all(own.inputs[i] == forward.inputs[i] for i, _ in node.reads() if i < gradient.kept) and [
-            placement.dims for placement in own.outputs + own.inputs[gradient.kept :]
-        ] == [forward.inputs[i].dims for i in gradient.wanted] + [
-            forward.outputs[i].dims for i in gradient.seeded
-        ]
+        gradients = own.outputs + own.inputs[gradient.kept :]
+        values = [forward.inputs[i] for i in gradient.wanted] + [forward.outputs[i] for i in gradient.seeded]
+        same_splits = [each.dims for each in gradients] == [each.dims for each in values]
+        return same_splits and all(
+            own.inputs[i] == forward.inputs[i] for i, _ in node.reads() if i < gradient.kept
+        )
 
 
 class Run:
@@ -79,6 +98,8 @@ class Run:
     def __init__(self, program: Program, key: int, training: bool) -> None:
         self.program, self.key, self.training = program, key, training
         self.values: dict[Copy, torch.Tensor] = {}
+        self.shapes = dict(program.shapes)
+        """Whole shapes. Those that depend on the data are added as they come to light."""
         self._tapes: dict[Node, Tape] = {}
 
     def __getitem__(self, tensor: Tensor) -> torch.Tensor:
@@ -91,9 +112,25 @@ class Run:
         schedule = self.program.schedule
         with torch.no_grad(), torch.autocast(self.program.device.type, enabled=False):
             for action, frees in instructions:
-                self.values.update(zip(schedule.writes(action), self._perform(action), strict=True))
+                self._store(schedule.writes(action), self._perform(action))
                 for copy in frees:
                     del self.values[copy]
+
+    def _store(self, copies: Sequence[Copy], pieces: Sequence[torch.Tensor]) -> None:
+        for (tensor, placement), piece in zip(copies, pieces, strict=True):
+            self.values[tensor, placement] = piece
+            if tensor not in self.shapes:
+                sizes = zip(tensor.type.shape, piece.shape, strict=True)
+                self.shapes[tensor] = tuple(size if isinstance(size, int) else own for size, own in sizes)
+
+    def _boxes(self, node: Node) -> tuple[list[Box], list[Box]]:
+        """This rank's part of each input and output."""
+        program, layout = self.program, self.program.plan.layouts[node]
+        if node in program.boxes:
+            return program.boxes[node]
+        read = program.cut([self.shapes[tensor] for tensor in node.inputs], layout.inputs)
+        results = sized(node, read, program.plan.graph).signature.output_types
+        return read, program.cut([tuple(map(counted, each.shape)) for each in results], layout.outputs)
 
     def _perform(self, action: Action) -> list[torch.Tensor]:
         try:
@@ -108,7 +145,7 @@ class Run:
     def _reshard(self, reshard: Reshard) -> list[torch.Tensor]:
         piece, at = self.values[reshard.tensor, reshard.source], reshard.source
         for step in reshard.steps:
-            piece, at = self.program.communicator.step(piece, static_shape(reshard.tensor), at, step), step.to
+            piece, at = self.program.communicator.step(piece, self.shapes[reshard.tensor], at, step), step.to
         return [piece]
 
     def _blank(self, box: Box, dtype: str) -> torch.Tensor:
@@ -117,7 +154,7 @@ class Run:
 
     def _op(self, node: Node) -> list[torch.Tensor]:
         program, unread = self.program, node.signature.shape_only
-        read, written = program.boxes[node]
+        read, written = self._boxes(node)
         inputs = [
             self._blank(read[slot], tensor.type.dtype) if slot in unread else self.values[tensor, placement]
             for slot, (tensor, placement) in enumerate(
@@ -125,7 +162,7 @@ class Run:
             )
         ]
         if node.op.gradient:
-            return self._gradient(node, inputs)
+            return self._gradient(node, inputs, read, written)
         kernel = self._kernel(node, read, written)
         if not (self.training and (later := program.taped.get(node))):
             return kernel(inputs)
@@ -136,8 +173,10 @@ class Run:
             self._tapes[later] = tape
         return outputs
 
-    def _gradient(self, node: Node, given: list[torch.Tensor]) -> list[torch.Tensor]:
-        gradient, (read, written) = node.op.gradient, self.program.boxes[node]
+    def _gradient(
+        self, node: Node, given: list[torch.Tensor], read: list[Box], written: list[Box]
+    ) -> list[torch.Tensor]:
+        gradient = node.op.gradient
         assert gradient
         inputs, boxes = given[: gradient.kept] or given[:], read[: gradient.kept] or read[:]
         for slot, box in zip(gradient.wanted, written, strict=True):

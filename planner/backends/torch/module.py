@@ -61,7 +61,10 @@ class Boundary:
         return tuple(getattr(placement_types, name)(*args, **options) for name, args, options in calls)
 
     def wrap(self, tensor: Tensor, piece: Any) -> Any:
-        whole = torch.empty(static_shape(tensor), device="meta")
+        sizes = zip(
+            tensor.type.shape, piece.shape, strict=True
+        )  # a size that depends on the data is not split
+        whole = torch.empty([size if isinstance(size, int) else own for size, own in sizes], device="meta")
         return DTensor.from_local(
             piece.contiguous(),
             self.device_mesh,

@@ -13,7 +13,7 @@ from torch.distributed.tensor import distribute_tensor
 from planner.backends import comparison
 from planner.backends.comparison import Collective
 from planner.backends.processes import RankFailure
-from planner.backends.schedule import gradients, seeds
+from planner.backends.schedule import gradients, is_static, seeds
 from planner.backends.torch.gloo import on_gloo
 from planner.backends.torch.kernels import dtype_of
 from planner.backends.torch.module import PlannedModule
@@ -78,11 +78,18 @@ class Trial:
     def judge(self, reports: list[Report], verdict: Verdict) -> None:
         errors = {name: max(own[name] for own, _ in reports) for name in self.expected}
         comparison.judge_values(verdict, errors, self.tolerance, self.against)
-        planned = comparison.predicted(read_plan(self.document))
+        plan = read_plan(self.document)
+        planned = comparison.predicted(plan)
         # Every rank makes the same calls in the same order, or the run would not have ended.
         calls = zip(*(collectives for _, collectives in reports), strict=True)
         observed = [max(call, key=lambda collective: collective[1]) for call in calls]
         verdict.collectives = comparison.collective_rows(planned, observed)
+        if vague := [reshard.tensor.name for reshard in plan.reshards if not is_static(reshard.tensor)]:
+            message = (
+                f"The size of {vague[0]!r} depends on the data, so collectives were compared in kind only."
+            )
+            verdict.unchecked.append(Notice("unknown_size", message, vague[0]))
+            planned, observed = ([(kind, 0) for kind, _ in side] for side in (planned, observed))
         for one, other, fault in (
             (planned, observed, "was not observed"),
             (observed, planned, "is not in the plan"),

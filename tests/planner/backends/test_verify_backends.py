@@ -49,6 +49,15 @@ def native_llama(pins, dtype="float32", **options):
     return planner.propagate(graph, mesh="dp=2,tp=2", train=True, **options)
 
 
+class Masked(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(4, 6))
+
+    def forward(self, x):
+        return (x @ self.weight)[x[:, 0] > 0].square().sum()
+
+
 def save(model, path):
     torch.export.save(torch.export.export(model, (batch(),)), path)
     return path
@@ -59,6 +68,9 @@ def cases(tmp_path_factory):
     folder, options = tmp_path_factory.mktemp("models"), {"mesh": "dp=2,tp=2", "train": True}
     bert, small = tiny_models.saved("bert", folder), save(Model(), folder / "small.pt2")
     random, other = save(Model(dropout=0.3), folder / "random.pt2"), Model()
+    masked = folder / "masked.pt2"
+    rows = [{0: torch.export.Dim("rows")}]
+    torch.export.save(torch.export.export(Masked(), (torch.randn(6, 4),), dynamic_shapes=rows), masked)
     other.layers[1].norm.eps = 0.1
     pins = [
         "inputs_*=dp,_",
@@ -72,6 +84,7 @@ def cases(tmp_path_factory):
         "bfloat16": (native_llama("megatron", "bfloat16", layers=1), None),
         "bert": (planner.propagate(bert, pin=pins, **options), bert),
         "dropout": (planner.propagate(random, pin=["ids=dp,tp"], **options), random),
+        "masked, symbolic": (planner.propagate(masked, pin=["x=dp,_", "weight=_,tp"], **options), masked),
         "other code": (planner.propagate(small, **options), save(other, folder / "other.pt2")),
     }
 
@@ -97,6 +110,12 @@ def test_every_kind_of_collective_is_run_and_substitutions_are_named(on_torch):
     assert {row["collective"] for row in verdict.collectives} == kinds
     assert "all_to_all_single" in str(verdict.notes)
     assert "as all_reduces" in str(verdict.notes)
+
+
+def test_sizes_may_be_symbols_or_depend_on_the_data(on_torch):
+    verdict = on_torch["masked, symbolic"]
+    assert verdict.failures == []
+    assert sum(row["observed"] for row in verdict.collectives) > 0
 
 
 def test_a_model_with_other_code_fails_and_a_random_one_is_unchecked(on_torch):
