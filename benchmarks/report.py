@@ -29,7 +29,7 @@ OPTIONS = {"mesh": "dp=8,tp=8", "dim": "batch=8,sequence=4096", "recompute": "fu
 
 def open_page(browser, file):
     """The page once its graph is drawn, the seconds that took, and the CPU seconds of its main thread."""
-    page = browser.new_page(viewport={"width": 1360, "height": 940})
+    page = browser.new_page(viewport={"width": 1360, "height": 1088})
     session = page.context.new_cdp_session(page)
     session.send("Performance.enable", {"timeDomain": "threadTicks"})
     start = time.perf_counter()

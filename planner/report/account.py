@@ -21,6 +21,18 @@ _OPS_PLANNED_AGAIN = 60_000
 _FEWEST_TRIES, _MOST_TRIES = 4, 60
 
 
+def _check_figures(spec: PlanSpec) -> None:
+    totals = spec.summary.model_dump(exclude_none=True, exclude={"gap"})
+    figures = [*totals.pop("memory").values(), *totals.pop("collectives").values(), *totals.values()]
+    figures += [op.time_us for op in spec.ops]
+    figures += [x for reshard in spec.reshards for step in reshard.steps for x in (step.bytes, step.time_us)]
+    if not all(0 <= figure < 1e300 for figure in figures):
+        message = (
+            "a time or a size in the plan is negative or not finite. The plan was edited; make it again."
+        )
+        raise PlannerError("bad_plan", message, "plan")
+
+
 class Account:
     def __init__(self, document: Any) -> None:
         self.document, self.plan = document, read_plan(document)
@@ -29,6 +41,7 @@ class Account:
         self.spec: PlanSpec = self.graph.spec
         self.summary = self.spec.summary
         self.searched = self.spec.options.get("command") == "auto"
+        _check_figures(self.spec)
         self.outline = Outline(self.plan)
         self.op_time = {node: op.time_us for node, op in zip(self.graph.nodes, self.spec.ops, strict=True)}
 
@@ -86,7 +99,7 @@ class Account:
 
     @cached_property
     def reasons(self) -> dict[Reshard, str]:
-        """As the document gives them. Reading it kept the order of the reshards that have the same readers."""
+        """As the document gives them. Reading it kept the order of reshards with the same readers."""
         listed = grouped(reversed(self.spec.reshards), lambda each: (each.tensor, *each.consumers))
         waiting = {(alike[0].tensor, *alike[0].consumers): alike for alike in listed}
         return {

@@ -135,8 +135,10 @@ def _repeated_work(account: Account) -> Iterator[Advice]:
         time = account.compute_us(repeated)
         if not time or time < _WORTH * step:
             continue
-        by_type = sorted(grouped(repeated, lambda node: node.type), key=account.compute_us, reverse=True)
-        name, types = axis_names(mesh, [axis]), [nodes[0].type for nodes in by_type[:3]]
+        by_type = sorted(
+            grouped(repeated, lambda node: node.op.op_type.name), key=account.compute_us, reverse=True
+        )
+        name, types = axis_names(mesh, [axis]), [nodes[0].op.op_type.name for nodes in by_type[:3]]
         pinnable = [node for node in repeated if not node.origin] or repeated
         costliest, trial = max(pinnable, key=account.op_time.__getitem__), None
         if account.searched:
@@ -144,7 +146,7 @@ def _repeated_work(account: Account) -> Iterator[Advice]:
         elif by_type[0][0].phase == "update":
             fix = f"Split the parameters over {name} too (FSDP), and each device updates only its piece."
         else:
-            fix = f"Pin a tensor of {costliest.name} to {name}, or let `planner auto` choose."
+            fix = f"Pin a split over {name} there, as on {costliest.outputs[0].name}, or let `planner auto` choose."
             trials = account.trials.run(_splits(account, costliest.outputs[0], [axis])[:1])
             trial = next((trial for trial in trials if trial.step_time_us < step), None)
         yield Advice(

@@ -229,7 +229,7 @@ def verdict(account: Account, reshard: Reshard) -> tuple[str, Trial | None]:
     if not (trial := remedy(account.causes, account.trials, reshard)):
         if account.trials.cut_short:
             return (
-                "The tries ran out before a pin change was found. `planner explain` takes one tensor at a time.",
+                "The tries ran out with no pin change found. `planner explain` gives one tensor more.",
                 None,
             )
         return "No change to the pins behind it was found that removes it.", None

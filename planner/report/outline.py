@@ -76,7 +76,7 @@ class Outline:
             self.slot.setdefault(tensor, tensor)
 
     def label(self, items: Sequence[Node | Tensor]) -> str:
-        """For ops or tensors of one slot. Where their own names don't say where they are, their modules do."""
+        """For ops or tensors of one slot. Where their names don't say where they are, their modules do."""
         first = items[0]
         if "".join(self.home[first].path[-1:]) in first.name:
             return folded([item.name for item in items])

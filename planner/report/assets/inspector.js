@@ -49,7 +49,7 @@ function tensorDetails(tensor) {
     h("p.line", {}, h("span.muted", {}, [shapeText(type.shape), type.dtype, tensor.role].filter(Boolean).join(" · ")), chip(placement)),
     h("h3", {}, "Which device holds what"),
     blocksPicture(type, placement),
-    section("Reshards", tensor.reshards.map((each) => line(link(each, `◆ ${each.route}`), chip(each.to)))),
+    section("Reshards", tensor.reshards.map((each) => line(h("span", {}, link(each, `◆ ${each.route}`), h("span.muted", {}, ` ${each.phase}`)), chip(each.to)))),
     allAxes.map((axis) => [h("h3", {}, question(placement, axis)), chainList(tensor, axis)]),
     producer && [
       section(`Written by ${producer.type}, from`, producer.reads.map((read) => line(link(read.tensor), chip(read.placement)))),

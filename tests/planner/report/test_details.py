@@ -81,6 +81,14 @@ def test_a_plan_that_lacks_a_reshard_is_refused():
         render(mlp() | {"reshards": []})
 
 
+@pytest.mark.parametrize("figure", ["nan", "inf", -1])
+def test_a_figure_that_cannot_be_drawn_is_refused(figure):
+    plan = mlp()
+    plan["reshards"][0]["steps"][0]["time_us"] = figure
+    with pytest.raises(planner.PlannerError):
+        render(plan)
+
+
 @settings(max_examples=40)
 @given(random_graphs(ops=(1, 5)))
 def test_all_that_is_said_of_any_plan_holds(model):
