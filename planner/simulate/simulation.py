@@ -35,6 +35,7 @@ class Simulation:
         self.unchecked: list[Notice] = []
         self.exact = True
         """No value had to be made up on the way."""
+        self._tested_for_nan = {node.inputs[0] for node in plan.graph.nodes if node.type == "isnan"}
 
     def at_full_size(self, given: Mapping[str, Array], keep: set[Tensor]) -> dict[Tensor, Array]:
         """Returns the values of the tensors in `keep`."""
@@ -148,6 +149,8 @@ class Simulation:
             if x.dtype.kind == "f" and (undefined := np.isnan(x)).any():
                 if undefined.all():
                     self._run_reduced(tick, node)
+                elif node.outputs[i] in self._tested_for_nan:  # the model itself deals with it
+                    continue
                 self.exact = False
                 outputs[i] = np.where(undefined, generator(node.name).standard_normal(x.shape), x)
         return outputs
