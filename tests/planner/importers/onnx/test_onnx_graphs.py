@@ -165,7 +165,8 @@ def test_minilm_splits_its_batch_with_no_collective():
 
 def test_random_ops_draw_what_they_are_asked_and_split(write):
     text = """(float[40, 50] x) => (float[] u, float[] n) {
-        u = RandomUniformLike<low=2.0, high=4.0>(x) n = RandomNormal<shape=[40, 50], mean=5.0, scale=2.0>() }"""
+        u = RandomUniformLike<low=2.0, high=4.0>(x)
+        n = RandomNormal<shape=[40, 50], mean=5.0, scale=2.0>() }"""
     plan = planner.propagate(write(text), mesh="dp=2", pin="[un]=dp,_")
     values = evaluate(verified(plan), {})
     moments = [values["u"].min(), values["u"].max(), values["n"].mean(), values["n"].std()]
