@@ -1,5 +1,6 @@
 """The page at `/`. It plans through the routes under /v1, as any other client does."""
 
+import json
 from functools import cache
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import PackageLoader
 
 from planner.cost.cluster import DEFAULT, presets
+from planner.importers import is_config
 from planner.report.webpage import templates
 
 _HERE = Path(__file__).parent
@@ -20,7 +22,8 @@ router = APIRouter()
 @cache
 def _page() -> str:
     folder = next(filter(Path.is_dir, _EXAMPLES))
-    examples = {path.stem: path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.json"))}
+    texts = {path.stem: path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.json"))}
+    examples = {name: text for name, text in texts.items() if not is_config(json.loads(text))}
     template = templates(PackageLoader("api", "page_assets")).get_template("page.html")
     return template.render(examples=examples, clusters=presets(), default_cluster=DEFAULT)
 

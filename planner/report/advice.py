@@ -146,7 +146,7 @@ def _repeated_work(account: Account) -> Iterator[Advice]:
         elif by_type[0][0].phase == "update":
             fix = f"Split the parameters over {name} too (FSDP), and each device updates only its piece."
         else:
-            fix = f"Pin a split over {name} there, as on {costliest.outputs[0].name}, or let `planner auto` choose."
+            fix = f"Pin {costliest.outputs[0].name} to a split over {name}, or let `planner auto` choose."
             trials = account.trials.run(_splits(account, costliest.outputs[0], [axis])[:1])
             trial = next((trial for trial in trials if trial.step_time_us < step), None)
         yield Advice(

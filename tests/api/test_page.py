@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from onnx import TensorProto, helper
@@ -6,7 +7,6 @@ from playwright.sync_api import expect
 
 import planner
 from tests.browser import HOSTILE, SHOWN, browser, page  # noqa: F401
-from tests.helpers import ROOT
 
 
 @pytest.fixture
@@ -35,9 +35,11 @@ def onnx_matmul():
     return helper.make_model(helper.make_graph(nodes, "matmul", [x], [y], [weight])).SerializeToString()
 
 
-def test_the_page_offers_every_example(client):
-    text = client.get("/").text
-    assert all(f"<option>{path.stem}</option>" in text for path in (ROOT / "examples").glob("*.json"))
+def test_every_example_that_the_page_offers_can_be_planned(client):
+    examples = json.loads(re.search(r'id="examples">(.*?)</script>', client.get("/").text)[1])
+    assert "mlp" in examples
+    for text in examples.values():
+        assert client.post("/v1/propagate", content=text).status_code == 200
 
 
 def test_upload_plan_follow_a_reshard_and_download(visit, tmp_path):
