@@ -1,5 +1,7 @@
 """Faults of a model that are found before any of it is translated."""
 
+from typing import Any
+
 import networkx as nx
 import onnx
 from onnx import defs
@@ -22,7 +24,7 @@ def check_calls(model: onnx.ModelProto) -> None:
     """Count the inlined nodes first: a few functions that each call the next twice make billions."""
     bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions} | {(): model.graph.node}
     calls = {key: [(n.domain, n.op_type, n.overload) for n in body] for key, body in bodies.items()}
-    graph = nx.DiGraph({key: bodies.keys() & called for key, called in calls.items()})
+    graph: nx.DiGraph[Any] = nx.DiGraph({key: list(bodies.keys() & called) for key, called in calls.items()})
     if not nx.is_directed_acyclic_graph(graph):
         raise PlannerError("cycle", "the model's functions call themselves. Export it again.", "model")
     nodes: dict[object, int] = {}
@@ -32,7 +34,7 @@ def check_calls(model: onnx.ModelProto) -> None:
         raise too_large()
 
 
-def check_node(node: onnx.NodeProto, schema: defs.OpSchema) -> None:
+def check_node(node: onnx.NodeProto, schema: Any) -> None:
     declared, given = schema.attributes, {text(each.name): each.type for each in node.attribute}
     optional = defs.OpSchema.FormalParameterOption.Optional
     faults = [

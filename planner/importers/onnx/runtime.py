@@ -15,6 +15,7 @@ from planner.importers.onnx.protos import dtype_of, read_model, text
 from planner.importers.original import Original
 from rules.arrays import Array
 from rules.errors import PlannerError
+from rules.sizes import counted
 
 
 def original(path: Path) -> Original:
@@ -28,7 +29,7 @@ def original(path: Path) -> Original:
     names = tensor_names(graph)
     try:
         weights = {
-            names[x]: np.broadcast_to(x.fill, x.shape)
+            names[x]: np.broadcast_to(x.fill, list(map(counted, x.shape)))
             if x.fill
             else numpy_helper.to_array(x.proto, str(path.parent))
             for x in graph.sources
