@@ -24,7 +24,8 @@ def check_calls(model: onnx.ModelProto) -> None:
     """Count the inlined nodes first: a few functions that each call the next twice make billions."""
     bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions} | {(): model.graph.node}
     calls = {key: [(n.domain, n.op_type, n.overload) for n in body] for key, body in bodies.items()}
-    graph: nx.DiGraph[Any] = nx.DiGraph({key: list(bodies.keys() & called) for key, called in calls.items()})
+    edges: Any = {key: list(bodies.keys() & called) for key, called in calls.items()}
+    graph: nx.DiGraph[Any] = nx.DiGraph(edges)
     if not nx.is_directed_acyclic_graph(graph):
         raise PlannerError("cycle", "the model's functions call themselves. Export it again.", "model")
     nodes: dict[object, int] = {}
