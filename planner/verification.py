@@ -2,6 +2,7 @@
 
 import os
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -27,5 +28,8 @@ def verify_document(
     path = None if model is None else Path(model)
     if backend == "numpy":
         return verify.verify(document, read_original(path) if path else None).to_json()
+    if not find_spec(backend):
+        message = f"this backend needs {backend}. Run: pip install 'spmd-planner[{backend}]'"
+        raise PlannerError("missing_extra", message, "backend")
     verdict: Document = import_module(f"planner.backends.{backend}").verify(document, path).to_json()
     return verdict
