@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from planner.cost import compute
-from planner.cost.cluster import Kernels, cluster_of
+from planner.cost.cluster import cluster_of
 from rules.binding import BoundOp, bind_op
 from rules.mesh import Mesh
 from rules.strategy import Strategy, lay_out
@@ -16,7 +16,7 @@ from rules.tensor_type import TensorType
 
 H100, FOLDS = cluster_of("h100"), 5
 SHIPPED = {
-    **H100.kernels.model_dump(),
+    **H100.kernels.model_dump(include={"launch_us", "matrix_efficiency", "memory_efficiency"}),
     "SCORE_FLOPS": compute.SCORE_FLOPS,
     "CAUSAL_KEYS": compute.CAUSAL_KEYS,
 }
@@ -33,7 +33,7 @@ def bound(row: dict) -> BoundOp:
 
 def predicted(ops: list[BoundOp], constants: np.ndarray) -> np.ndarray:
     named = dict(zip(SHIPPED, constants, strict=True))
-    kernels = Kernels.model_construct(**{name: named.pop(name) for name in Kernels.model_fields})
+    kernels = H100.kernels.model_copy(update={name: named.pop(name) for name in SHIPPED if name.islower()})
     cluster = H100.model_copy(update={"kernels": kernels})
     layouts = [lay_out(op.signature, Strategy(((),) * len(op.signature.sizes))) for op in ops]
     with mock.patch.multiple(compute, **named):

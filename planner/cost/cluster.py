@@ -30,9 +30,11 @@ class Kernels(_Figures):
     launch_us: float = Field(default=1.7, ge=0, le=1e4)
     matrix_efficiency: float = Field(default=0.75, ge=0.001, le=1)
     memory_efficiency: float = Field(default=0.92, ge=0.001, le=1)
-    strided_slowdown: float = Field(default=2.0, ge=1, le=100)
+    strided_slowdown: float = Field(default=2.2, ge=1, le=100)
     """Of an op that works out each element's address, as a broadcast does, and so cannot load vectors."""
-    unaligned_slowdown: float = Field(default=1.8, ge=1, le=100)
+    gradient_slowdown: float = Field(default=1.35, ge=1, le=100)
+    """Of the gradient of a memory-bound op, which autograd spells as several kernels."""
+    unaligned_slowdown: float = Field(default=1.9, ge=1, le=100)
     """Of a matrix product, for each halving of its rows' alignment below 16 bytes."""
 
 

@@ -18,7 +18,9 @@ _MATRIX_SPEED = {1: 2.0, 2: 1.0, 4: 0.5, 8: 1 / 16, 16: 1 / 64}
 _HANDS_ON_GRADIENT = ("add", "add_n", "assign", "concat")
 _TWO_PASSES = ("softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "instance_norm")
 """They read their input for its statistics, and again to apply them."""
+_MATRIX_PRODUCTS = ("matmul", "bmm", "linear_v2", "fused_gemm_epilogue")
 _ATTENTION = "flash_attention"
+_VECTOR_BYTES = 16
 
 SCORE_FLOPS = 130
 """The matrix FLOPs that fit in the time of one attention score's softmax."""
@@ -55,6 +57,12 @@ def op_time_us(op: BoundOp, layout: Layout, cluster: Cluster, mesh: Mesh) -> flo
     kernels = cluster.kernels
     moving = _traffic(op, layout, mesh) / (cluster.memory_gb_per_s * 1e3 * kernels.memory_efficiency)
     computing = _flops(op, layout, mesh) / (cluster.tflops * 1e6 * kernels.matrix_efficiency)
+    if _is_strided(op):
+        moving *= kernels.strided_slowdown
+    if op.gradient and not computing:
+        moving *= kernels.gradient_slowdown
+    if op.op_type.name in _MATRIX_PRODUCTS:
+        computing *= kernels.unaligned_slowdown ** _misalignment(op.signature, layout, mesh)
     return _launches(op) * kernels.launch_us + math.hypot(computing, moving)
 
 
@@ -65,6 +73,25 @@ def _repeats_inside(op: BoundOp) -> bool:
     given, result = (sum(side[0], ()) for side in (op.signature.inputs, op.signature.outputs))
     places = [result.index(factor) for factor in given]
     return bool(places) and places[-1] - places[0] >= len(places)
+
+
+def _is_strided(op: BoundOp) -> bool:
+    """Whether it joins tensors, or is elementwise and repeats an operand that is more than one number."""
+    forward = op.gradient.forward if op.gradient else op.signature
+    if forward.flops or forward.whole or forward.bounds or _reduces(forward):
+        return op.op_type.name == "concat"
+    return any(0 < sum(map(len, operand)) < len(forward.sizes) for operand in forward.inputs)
+
+
+def _misalignment(signature: Signature, layout: Layout, mesh: Mesh) -> float:
+    """How many halvings below a vector the worst matrix's rows are aligned: 3 for GPT-2's 50,257 logits."""
+    alignment = _VECTOR_BYTES
+    tensors = signature.input_types + signature.output_types
+    for tensor, placement in zip(tensors, layout.inputs + layout.outputs, strict=True):
+        if tensor.rank > 1 and (size := counted(tensor.shape[-1])) > 1:
+            row = -(-size // mesh.size(placement.dims[-1]))
+            alignment = math.gcd(alignment, row * ITEMSIZE[tensor.dtype])
+    return math.log2(_VECTOR_BYTES / alignment)
 
 
 def _launches(op: BoundOp) -> int:

@@ -13,6 +13,7 @@ from rules.strategy import Strategy, lay_out
 from rules.tensor_type import TensorType
 
 IDEAL = {"launch_us": 0, "matrix_efficiency": 1, "memory_efficiency": 1}
+IDEAL |= {"strided_slowdown": 1, "gradient_slowdown": 1, "unaligned_slowdown": 1}
 BYTES = cluster_of({"preset": "h100", "kernels": IDEAL, "memory_gb_per_s": 1e-3, "tflops": 1e6})
 FLOPS = cluster_of({"preset": "h100", "kernels": IDEAL, "memory_gb_per_s": 1e6, "tflops": 1e-6})
 """On these, an op takes a microsecond for each byte that it moves, or for each FLOP."""
@@ -68,6 +69,34 @@ def test_the_last_piece_of_a_causal_sequence_has_the_most_work():
 )
 def test_other_ops_cost_the_bytes_that_they_move(op, moved):
     assert time(op, BYTES) == moved
+
+
+@pytest.mark.parametrize(
+    ("columns", "devices", "slowdown"), [(64, 1, 1), (64, 16, 2), (66, 1, 4), (65, 1, 8)]
+)
+def test_a_matmul_slows_with_the_misalignment_of_its_local_rows(columns, devices, slowdown):
+    cluster = FLOPS.changed({"kernels": {"unaligned_slowdown": 2}})
+    op = bind("matmul", (5, 16), (columns, 16), transpose_y=True)
+    for each in (op, gradient(op, 0, 1)):
+        assert time(each, cluster, 2, devices) == slowdown * time(each, FLOPS, 2, devices).expected
+
+
+@pytest.mark.parametrize(
+    ("op", "slowdown"),
+    [
+        (bind("multiply", (8, 16), (8, 16)), 1),
+        (bind("multiply", (8, 16), ()), 1),
+        (bind("layer_norm", (8, 16), (16,)), 1),
+        (bind("multiply", (8, 16), (16,)), 2),
+        (bind("concat", (8, 16), (8, 16)), 2),
+        (gradient(bind("silu", (8, 16)), 0), 3),
+        (gradient(bind("multiply", (8, 16), (8, 1)), 0, 1), 6),
+        (gradient(bind("matmul", (8, 16), (16, 8)), 0, 1), 1),
+    ],
+)
+def test_broadcasts_and_gradients_move_bytes_more_slowly(op, slowdown):
+    cluster = BYTES.changed({"kernels": {"strided_slowdown": 2, "gradient_slowdown": 3}})
+    assert time(op, cluster) == slowdown * time(op, BYTES).expected
 
 
 def test_times_are_near_those_measured_on_an_h100():
