@@ -8,8 +8,7 @@ import numpy as np
 
 from planner.search.terms import Assignment, Table, Term
 
-_CHUNK = 1 << 15
-"""Entries summed at a time, so that they stay in the processor's cache."""
+_SMALL = 1 << 16
 
 
 class _Step(NamedTuple):
@@ -49,7 +48,8 @@ class Elimination:
                 file((index, id(table)), (index, table), scope)
         for variable in order:
             if bucket := buckets.pop(variable):
-                rest = tuple(sorted({v for _, scope in bucket for v in scope if v != variable}))
+                others = sorted({v for _, scope in bucket for v in scope if v != variable})
+                rest = tuple(sorted(others, key=sizes.__getitem__))  # NumPy is quickest along a long last dim
                 place = (variable, *rest).index
                 operands = tuple(sorted([(slot, tuple(map(place, scope))) for slot, scope in bucket]))
                 step = _Step(operands, (sizes[variable], *[sizes[v] for v in rest]))
@@ -88,10 +88,13 @@ def _eliminate(step: _Step, tables: Sequence[Table]) -> Table:
             parts.append((set(places), table))
         else:
             parts[host] = (parts[host][0], parts[host][1] + table)
-    result = np.full(step.shape[1:], np.inf)
-    rows = max(_CHUNK // result.size, 1)
-    for start in range(0, step.shape[0], rows):
-        first, *others = (table[start : start + rows] for _, table in parts)
-        total = sum(others, first)
-        np.minimum(result, total.min(axis=0) if rows > 1 else total[0], out=result)
+    first, *others = (table for _, table in parts)
+    if math.prod(step.shape) <= _SMALL or not others:
+        return np.asarray(sum(others, first).min(axis=0))
+    result, total = np.full(step.shape[1:], np.inf), np.empty(step.shape[1:])
+    for value in range(step.shape[0]):  # one slice at a time stays in the processor's cache
+        np.add(first[value], others[0][value], out=total)
+        for table in others[1:]:
+            total += table[value]
+        np.minimum(result, total, out=result)
     return result

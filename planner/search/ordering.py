@@ -14,7 +14,7 @@ def elimination_order(
 ) -> tuple[list[int], list[int]]:
     """The order and the cut variables. No step of the order sums over more than `limit` entries.
 
-    The cheapest step goes first, but the variables that separate the graph, such as the stream between
+    The step with the smallest result goes first, but the variables that separate the graph, such as the stream between
     layers, go last: then every layer collapses by the same steps, which are computed once.
     """
     neighbours: list[set[int]] = [set() for _ in sizes]
@@ -29,10 +29,8 @@ def elimination_order(
 
     def priority(variable: int) -> tuple[int, float, int]:
         own = neighbours[variable]
-        work = (
-            sizes[variable] * math.prod([sizes[v] for v in own]) if len(own) <= _MOST_NEIGHBOURS else math.inf
-        )
-        return (stages[variable] if work <= limit else 3, work, variable)
+        entries = math.prod([sizes[v] for v in own]) if len(own) <= _MOST_NEIGHBOURS else math.inf
+        return (stages[variable] if sizes[variable] * entries <= limit else 3, entries, variable)
 
     current = {variable: priority(variable) for variable, size in enumerate(sizes) if size > 1}
     queue = sorted(current.values())

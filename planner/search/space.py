@@ -23,8 +23,6 @@ from rules.sizes import counted, elements
 from rules.strategy import Layout, lay_out, strategies
 from rules.tensor_type import ITEMSIZE, TensorType
 
-_MOST_READERS_OF_A_SPLIT_CONSTANT = 2
-
 
 class Port(NamedTuple):
     """The placement that a variable gives to a tensor."""
@@ -118,10 +116,11 @@ class Space:
             return
         readers, summed = self.graph.readers[tensor], self.parts(tensor) > 1
         several = len(readers) > 1 or summed
-        constant = not (tensor.from_input or tensor.from_parameter or tensor.pin)
-        if constant and len(readers) > _MOST_READERS_OF_A_SPLIT_CONSTANT:
-            # Slicing it is free, and a choice here would tie all layers together.
-            self.held[tensor] = self._port(self.tables.column([Placement.replicated(tensor.type.rank)]))
+        is_given = tensor.role == "input" or not (tensor.from_input or tensor.from_parameter)
+        if is_given and several and not (tensor.pin and tensor.type.is_float):
+            # Slicing it is free, and a choice here would tie its readers, often all layers, together.
+            whole = tensor.pin.placement if tensor.pin else Placement.replicated(tensor.type.rank)
+            self.held[tensor] = self._port(self.tables.column([whole]))
             several = False
         elif (
             tensor.pin
