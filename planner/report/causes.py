@@ -143,8 +143,14 @@ class Causes:
         name = axis_names(plan.graph.mesh, [axis])
         if axis in plan.held[tensor].axes:
             chooser = "the search chose this" if self.searched else "no pin leads here; it was cheapest"
-            splits = node and axis in sum(plan.layouts[node].strategy.splits, ())
-            how = f": {node.type} divides its work over {name}" if node and splits else ""
+            if node is None:
+                how = ""
+            elif not any(each is tensor and axis in at.axes for each, at in self._operands[node]):
+                how = f": it is stored in pieces over {name}, though {node.type} has no use for that"
+            elif axis in sum(plan.layouts[node].strategy.splits, ()):
+                how = f": {node.type} divides its work over {name}"
+            else:
+                how = f": {node.type} passes the pending reduction on"
             return Link(tensor, node, None, chooser + how)
         if tensor.pin and not tensor.pin.open:
             text = f"its pin does not use {name}"

@@ -64,6 +64,14 @@ def test_a_searched_plan_blames_no_pin():
     assert explain(plan)["budget"] == 160 * 2**20
 
 
+def test_a_searched_weight_that_is_gathered_is_only_stored_in_pieces():
+    plan = mlp(w1=(0, 1))
+    plan["options"]["command"] = "auto"
+    del next(each for each in plan["tensors"] if each["name"] == "w1")["pin"]
+    over_dp, over_tp = (chain["steps"][0]["text"] for chain in explain(plan, "w1")["tensors"][0]["causes"])
+    assert "stored in pieces over dp" in over_dp and "divides its work over tp" in over_tp
+
+
 @pytest.mark.parametrize(("name", "count"), [("layers.2", 1), ("layers.0-3", 4), ("layers", 4)])
 def test_a_module_by_name(name, count):
     module = explain(megatron(), name)["module"]
