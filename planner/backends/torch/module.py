@@ -117,17 +117,24 @@ class Boundary:
         return Run(self.program, key_of(f"{self.seed}/{self.calls}") ^ key_of("0/1"), training)
 
 
+def _memory(piece: Any) -> int:
+    return int(piece.untyped_storage().data_ptr())
+
+
 class _Step(torch.autograd.Function):  # type: ignore[misc]
     """To autograd, the whole plan is one op from the parameters to the outputs."""
 
     @staticmethod
-    def forward(context: Any, boundary: Boundary, run: Run, *parameters: Any) -> tuple[Any, ...]:
+    def forward(context: Any, boundary: Boundary, run: Run, *given: Any) -> tuple[Any, ...]:
+        """`given` is the parameters, then the inputs."""
         schedule, outputs = run.program.schedule, boundary.plan.graph.outputs
         run.execute(schedule.forward if run.training else schedule.inference)
         results = tuple(boundary.wrap(tensor, run[tensor]) for tensor in outputs)
         run.values = {copy: piece for copy, piece in run.values.items() if copy in schedule.saved}
         context.boundary, context.run = boundary, run
-        context.save_for_backward(*parameters)
+        # Saved, a tensor that is changed in place before the backward pass makes autograd raise.
+        needed = set(map(_memory, run.values.values()))
+        context.save_for_backward(*given, *(each for each in results if _memory(each.to_local()) in needed))
         context.set_materialize_grads(False)
         return results
 
@@ -140,7 +147,7 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
             raise PlannerError(
                 "no_backward", "this step has had its backward pass. Sum the losses first.", "plan"
             )
-        context.saved_tensors  # noqa: B018 (raises if a parameter has changed since the forward pass)
+        context.saved_tensors  # noqa: B018 (reading them is the check)
         given = {
             tensor: each for tensor, each in zip(graph.outputs, incoming, strict=True) if each is not None
         }
@@ -155,15 +162,15 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
                 zeros = torch.zeros((), dtype=dtype_of(seed.type.dtype)).expand(static_shape(seed))
                 run[seed] = boundary.piece(seed, zeros)
         # Autograd adopts these tensors as `.grad`, so each needs memory of its own.
-        taken = {run[seed].untyped_storage().data_ptr() for seed in boundary.seeds.values()}
+        taken = {_memory(run[seed]) for seed in boundary.seeds.values()}
         run.execute(run.program.schedule.backward)
         results = dict.fromkeys(graph.parameters)
         for parameter, gradient in boundary.gradients.items():
             piece = run[gradient]
-            piece = piece.clone() if piece.untyped_storage().data_ptr() in taken else piece
-            taken.add(piece.untyped_storage().data_ptr())
+            piece = piece.clone() if _memory(piece) in taken else piece
+            taken.add(_memory(piece))
             results[parameter] = boundary.wrap(parameter, piece)
-        return None, None, *results.values()
+        return None, None, *results.values(), *[None] * len(boundary.inputs)
 
 
 class PlannedModule(torch.nn.Module):  # type: ignore[misc]
@@ -175,20 +182,25 @@ class PlannedModule(torch.nn.Module):  # type: ignore[misc]
         own, draw = match(plan.graph, state), Sources(plan.graph)
         if boundary.seeds and any(op.type == "batch_norm" for op in plan.graph.expanded):
             warnings.warn("A plan does not update batch norm's running statistics.", stacklevel=3)
+        saved = state.parameters | state.buffers
         placed: dict[str, Any] = {}
         self._constants = {}
-        for tensor in names:
+        for tensor, known_as in names.items():
             if tensor.role == "parameter":
-                placed |= dict.fromkeys(names[tensor], boundary.parameter(tensor, own[tensor]))
-            elif tensor.name not in state.parameters | state.buffers:
-                whole = own[tensor] if tensor in own else torch.from_numpy(np.array(draw(tensor)))
-                self._constants[tensor] = boundary.piece(tensor, whole.to(dtype_of(tensor.type.dtype)))
-        buffers = {
-            name: torch.zeros_like(x, device=boundary.program.device) if x.is_meta else boundary.shared(x)
-            for name, x in (state.parameters | state.buffers).items()
-            if name not in placed
-        }
-        tree = holder({name: placed[name] for name in state.parameters if name in placed} | placed, buffers)
+                placed |= dict.fromkeys(known_as, boundary.parameter(tensor, own[tensor]))
+                continue
+            whole = own[tensor] if tensor in own else torch.from_numpy(np.array(draw(tensor)))
+            whole = boundary.shared(whole.to(dtype_of(tensor.type.dtype)))
+            if tensor.name in saved:
+                placed |= dict.fromkeys(known_as, whole)
+            else:
+                self._constants[tensor] = boundary.piece(tensor, whole)
+        for name, x in saved.items():  # buffers that no op reads stay, for the checkpoint's sake
+            if name not in placed:
+                placed[name] = (
+                    torch.zeros_like(x, device=boundary.program.device) if x.is_meta else boundary.shared(x)
+                )
+        tree = holder({name: placed[name] for name in saved})
         self._modules, self._parameters, self._buffers = tree._modules, tree._parameters, tree._buffers
         self._boundary, self._stored = boundary, [tensor for tensor in names if tensor not in self._constants]
 
@@ -202,7 +214,9 @@ class PlannedModule(torch.nn.Module):  # type: ignore[misc]
         run = boundary.start(training=torch.is_grad_enabled() and bool(boundary.seeds))
         for tensor, piece in pieces.items():
             run[tensor] = piece
-        outputs = _Step.apply(boundary, run, *(given[tensor] for tensor in boundary.plan.graph.parameters))
+        outputs = _Step.apply(
+            boundary, run, *(given[tensor] for tensor in boundary.plan.graph.parameters + boundary.inputs)
+        )
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _inputs(self, args: Any, kwargs: dict[str, Any]) -> dict[Tensor, Any]:

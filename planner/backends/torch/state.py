@@ -103,21 +103,11 @@ def check_type(tensor: Tensor, given: Any, code: str, subject: str) -> None:
         raise PlannerError(code, message, tensor.name)
 
 
-def owner_of(root: Any, name: str) -> tuple[Any, str]:
-    """The module that holds the tensor of this dotted name, made if need be, and the name's last part."""
-
-    def child(module: Any, key: str) -> Any:
-        return module._modules.setdefault(key, torch.nn.Module())
-
-    *path, key = name.split(".")
-    return reduce(child, path, root), key
-
-
-def holder(parameters: Mapping[str, Any], buffers: Mapping[str, Any]) -> Any:
-    """A module that only holds these tensors under their names."""
+def holder(tensors: Mapping[str, Any]) -> Any:
+    """A module that only holds these parameters and buffers, under their dotted names."""
     root = torch.nn.Module()
-    for table, tensors in (("_parameters", parameters), ("_buffers", buffers)):
-        for name, tensor in tensors.items():
-            owner, key = owner_of(root, name)
-            getattr(owner, table)[key] = tensor
+    for name, tensor in tensors.items():
+        *path, key = name.split(".")
+        owner = reduce(lambda module, part: module._modules.setdefault(part, torch.nn.Module()), path, root)
+        (owner._parameters if isinstance(tensor, torch.nn.Parameter) else owner._buffers)[key] = tensor
     return root

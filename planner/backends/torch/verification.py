@@ -49,12 +49,9 @@ class Trial:
         plan = read_plan(self.document)
         graph, given = plan.graph, self.sources
         mesh = init_device_mesh("cpu", graph.mesh.shape)
-        stored = names_of(graph)
         parameters = {t: torch.nn.Parameter(given[t.name], t.type.is_float) for t in graph.parameters}
-        model = holder(
-            {name: parameter for tensor, parameter in parameters.items() for name in stored[tensor]},
-            {name: given[t.name] for t, names in stored.items() if t not in parameters for name in names},
-        )
+        stored = names_of(graph).items()
+        model = holder({name: parameters.get(t, given[t.name]) for t, names in stored for name in names})
         module = PlannedModule(model, plan, mesh, seed=0)
         boundary = module._boundary
         starts = {

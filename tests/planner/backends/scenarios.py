@@ -82,6 +82,7 @@ def a_checkpoint_loads_under_another_plan_into_a_meta_model(plans, folder):
     dcp.save(parallelize(Model(), plans["sharded"], mesh()).state_dict(), checkpoint_id=folder)
     model = parallelize(Model(seed=1).to("meta"), plans["forward"], mesh())
     assert model(batch()).to_local().isnan().all()
+    assert_close(model.offsets, Model().offsets)  # from the plan
     dcp.load(model.state_dict(), checkpoint_id=folder)
     assert_close(model(batch()).full_tensor(), Model()(batch()))
 
@@ -191,13 +192,14 @@ def what_does_not_fit_the_plan_is_refused(plans, _folder):
             attempt()
 
 
-def a_parameter_changed_before_the_backward_pass_is_caught(plans, _folder):
+def a_tensor_changed_before_the_backward_pass_is_caught(plans, _folder):
     model = parallelize(Model(), plans["sharded"], mesh())
-    loss = model(batch()).to_local().sum()
-    with torch.no_grad():
-        model.left.add_(1)
-    with pytest.raises(RuntimeError, match="inplace"):
-        loss.backward()
+    for changed in (model.left, ids := batch()):
+        loss = model(ids).to_local().sum()
+        with torch.no_grad():
+            changed.zero_()
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
 
 
 def normalised():

@@ -1,4 +1,5 @@
 import json
+import sys
 from itertools import product
 
 import pytest
@@ -151,6 +152,25 @@ def test_errors_are_relative_to_each_tensor_but_rounding_is_not_an_error():
     found = {"y": [1e-6, 1e-7], "w@GRAD": [101.0], "zero@GRAD": [-1e-7], "nan": [float("nan")]}
     errors = relative_errors(found, expected, noise=1e-2)
     assert errors == pytest.approx({"y": 0.1, "w@GRAD": 0.01, "zero@GRAD": 2e-7, "nan": float("inf")})
+
+
+def test_jax_runs_an_op_that_it_cannot_trace_and_says_so():
+    shapes = {"x": [5, 4], "index": [6, 1], "updates": [6, 4]}
+    tensors = [
+        {"name": n, "shape": s, "dtype": "int64" if n == "index" else "float32"} for n, s in shapes.items()
+    ]
+    ops = [{"type": "scatter_nd", "inputs": list(shapes), "outputs": ["y"], "attrs": {"reduce": "amax"}}]
+    plan = planner.propagate({"tensors": tensors, "ops": ops}, mesh="tp=2", pin="x=_,tp")
+    verdict = planner.verify(plan, backend="jax")
+    assert verdict["ok"], verdict
+    assert [notice["code"] for notice in verdict["unchecked"]] == ["untraceable"]
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_a_missing_framework_is_named(monkeypatch, backend):
+    monkeypatch.setitem(sys.modules, backend, None)
+    with pytest.raises(planner.PlannerError, match=f"spmd-planner.{backend}"):
+        planner.verify(planner.propagate(llama("tiny", layers=1)), backend=backend)
 
 
 def test_jax_trains_a_model_on_eight_devices_and_names_what_it_cannot_split(cases):
