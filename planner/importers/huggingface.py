@@ -149,7 +149,8 @@ def _architecture(config: Any) -> Any:
         if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
             message = f"transformers has no architecture {name!r:.80}. Correct it, or remove `architectures`."
             raise PlannerError("bad_config", message, "architectures")
-        if found.config_class.model_type != config.model_type:
+        architecture: Any = found
+        if architecture.config_class.model_type != config.model_type:
             message = f"{name} is not a {config.model_type!r} model. Correct `architectures` or `model_type`."
             raise PlannerError("bad_config", message, "architectures")
         return found

@@ -89,7 +89,7 @@ class _Archive:
         order = f"{root}byteorder"
         if order in self.members and self._bytes(order, 0, 3) == b"big":
             raise self.refusal("was saved on a big-endian machine. Save it on a little-endian one.")
-        stored = {}
+        stored: dict[str, Stored] = {}
         for kind in ("weights", "constants"):
             folder = f"{root}data/{kind}/"
             if (listing := f"{folder}{name}_{kind}_config.json") in self.members:

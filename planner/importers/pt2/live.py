@@ -64,7 +64,7 @@ def runnable(program: Program, document: Document) -> Original:
     names = dict(zip([source for source in sources if source.role == "input"], inputs, strict=True))
 
     def run(values: Mapping[str, Array]) -> dict[str, Array]:
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for source in sources:
             array = values[names[source]] if source in names else weights[source.value.name]
             tensor = torch.tensor(array).to(running_dtype(source.value.dtype))

@@ -102,7 +102,8 @@ def _derived(
         return Ramp(int(value)) if isinstance(value, int) else None
 
     rank = inputs[0].rank if inputs else 0
-    match op_type, *patterns:
+    use: Sequence[Any] = (op_type, *patterns)
+    match use:
         case ("full",):
             return uniform(attrs["value"])
         case ("arange",) if isinstance(attrs["start"], int) and isinstance(attrs["step"], int):

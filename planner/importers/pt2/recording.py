@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
@@ -202,7 +202,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             return {"as_name": ""}
         return {"as_scalar_type": _DTYPE_CODES[value]} if isinstance(value, torch.dtype) else {"as_is": value}
 
-    def _key(self, value: Any) -> Hashable:
+    def _key(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, torch.Tensor):
             return torch.Tensor, id(self._seen[id(value)].meta)
         if isinstance(value, list | tuple):

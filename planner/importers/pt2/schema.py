@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
+from operator import floordiv
 from typing import Any, NamedTuple
 
 from rules.arrays import Array
@@ -108,6 +109,10 @@ def _power(base: Size, exponent: Size) -> Size:
     return product([base] * exponent) if isinstance(exponent, int) and 0 <= exponent <= 4 else UNKNOWN
 
 
+def _remainder(a: Size, b: Size) -> Size:
+    return a - a // b * b
+
+
 def _largest(*sizes: Size) -> Size:
     """torch writes `Max(1, size)` for a size that it takes to be positive."""
     rest = [size for size in sizes if size != 1]
@@ -115,13 +120,16 @@ def _largest(*sizes: Size) -> Size:
 
 
 _FUNCTIONS: dict[str, Callable[..., Size]] = {
-    "Integer": lambda value: value,
+    "Integer": int,
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: product(factors),
     "Max": _largest,
-    **dict.fromkeys(("Pow", "PowByNatural"), _power),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // b),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - a // b * b),
+    "Pow": _power,
+    "PowByNatural": _power,
+    "FloorDiv": floordiv,
+    "CleanDiv": floordiv,
+    "Mod": _remainder,
+    "PythonMod": _remainder,
 }
 
 

@@ -165,8 +165,8 @@ class Writer:
 
     def permute(self, x: Value, dims: Sequence[int]) -> Value:
         perm = [x.dim(dim) for dim in dims]
-        if x.op and (source := x.before("transpose")):
-            x, perm = source, [x.op.attrs["perm"][dim] for dim in perm]
+        if (op := x.op) and op.type == "transpose":
+            x, perm = op.inputs[0], [op.attrs["perm"][dim] for dim in perm]
         return x if perm == list(range(x.rank)) else self("transpose", x, perm=perm)
 
     def swap(self, x: Value, a: int, b: int) -> Value:

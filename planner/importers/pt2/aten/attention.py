@@ -44,7 +44,7 @@ def _attention(
         mask = w("greater_equal", w.unsqueeze(w.arange(query.shape[-2]), 1), w.arange(key.shape[-2]))
         is_causal = False
     if mask and (mask.pattern == EVERYWHERE or (mask.pattern == CAUSAL and square)):
-        mask, is_causal = None, is_causal or mask.pattern == CAUSAL
+        is_causal, mask = is_causal or mask.pattern == CAUSAL, None
     if _unrepeated(key).shape[:-1] == _unrepeated(value).shape[:-1]:
         key, value = _unrepeated(key), _unrepeated(value)
     batch = broadcast([x.shape[:-3] for x in (query, key, value)])

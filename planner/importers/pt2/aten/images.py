@@ -105,7 +105,7 @@ def _upsample(
     if x.shape == w.shape:
         return x
     names = ["scales"] if x.rank == 3 else ["scales_d", "scales_h", "scales_w"][5 - x.rank :]
-    given = scale_factors or [by_dim.get(name) for name in names]
+    given: Sequence[float | None] = scale_factors or [by_dim.get(name) for name in names]
     supported(all(given) or not any(given))
     placed = {"coordinates": "align_corners"} if align_corners else {"scales": given if all(given) else []}
     return w("interpolate", x, axes=range(2, x.rank), sizes=w.shape[2:], **attrs, **placed)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from planner.importers.pt2.aten.table import add, lowers
-from planner.importers.pt2.writer import END, Value, Writer, supported
+from planner.importers.pt2.writer import END, Unsupported, Value, Writer, supported
 from rules.sizes import UNKNOWN, Size, product
 
 RESHAPES = ["view", "_unsafe_view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel"]
@@ -121,7 +121,8 @@ def _meshgrid(w: Writer, tensors: Sequence[Value], indexing: str = "ij") -> list
 def _diagonal(w: Writer, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     x = w.move(x, [dim1, dim2], [-2, -1])
     rows, columns = x.shape[-2:]
-    supported(isinstance(columns, int))
+    if not isinstance(columns, int):
+        raise Unsupported
     start, flat = offset if offset >= 0 else -offset * columns, w.reshape(x, (*x.shape[:-2], rows * columns))
     return w.slice(flat, -1, start, start + (w.shape[-1] - 1) * (columns + 1) + 1, columns + 1)
 

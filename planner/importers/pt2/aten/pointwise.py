@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and activations, with torch's promotion of dtypes."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from planner.importers.pt2.aten.table import Lowering, add, lowers
@@ -37,7 +38,7 @@ def _comparison(op_type: str) -> Lowering:
     return lowering
 
 
-def _logical(name: str) -> Lowering:
+def _logical(name: str) -> Callable[..., Value]:
     def lowering(w: Writer, x: Operand, other: Operand) -> Value:
         a, b = w.tensor(x, w.dtype), w.tensor(other, w.dtype)
         if name == "and" and EVERYWHERE in (a.pattern, b.pattern):
@@ -52,7 +53,7 @@ def plus(w: Writer, x: Operand, other: Operand, alpha: Scalar = 1, sign: int = 1
         return _logical("or")(w, x, other)
     if not isinstance(other, Value):
         supported(isinstance(other, Scalar) and isinstance(alpha, Scalar))
-        return w.scale(operand(w, x), bias=other * alpha * sign)
+        return w.scale(operand(w, x), bias=other * alpha * sign)  # type: ignore[operator]
     return w("add" if sign > 0 else "subtract", operand(w, x), w.scale(operand(w, other), alpha))
 
 

@@ -86,7 +86,7 @@ def _linalg_norm(
     dtype: str | None = None,
 ) -> Value:
     supported(ord in (None, "fro") or len(_axes(x, dim)) == 1)
-    return _norm(w, x, 2 if ord in (None, "fro") else ord, dim, keepdim)
+    return _norm(w, x, 2 if ord is None or ord == "fro" else float(ord), dim, keepdim)
 
 
 @lowers("cosine_similarity")

@@ -56,12 +56,14 @@ def assert_agrees(document, model, inputs, *, gradients=True, tolerance=1e-4):
     train = gradients and any(x.requires_grad for x in results)
     plan = planner.propagate(document, mesh="x=1", train=train, optimizer="none")
     tensors = {tensor["name"]: tensor for tensor in plan["tensors"]}
+    # An output that other ops read too has its seed as one addend of its gradient.
+    starts = {t["origin"]: t for t in plan["tensors"] if "@GRAD" in t["name"] and t.get("role")}
     seeds = {}
     for name, x in outputs.items():
         assert tensors[name]["dtype"] == str(x.dtype).removeprefix("torch."), name
-        if seed := tensors.get(f"{name}@GRAD"):
+        if seed := starts.get(name):
             seeds[name] = torch.ones_like(x) if "value" in seed else torch.randn_like(x)
-    values = evaluate(plan, given | {f"{name}@GRAD": array(seed) for name, seed in seeds.items()})
+    values = evaluate(plan, given | {starts[name]["name"]: array(seed) for name, seed in seeds.items()})
     for name, x in outputs.items():
         assert_close(values[name], x, name, tolerance=tolerance)
     if train:
