@@ -1,7 +1,10 @@
 """How a tensor lies on a mesh."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from functools import cache
+from threading import Lock
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 from rules.errors import PlannerError
 from rules.mesh import Axes, Mesh
@@ -11,27 +14,45 @@ from rules.tensor_type import ITEMSIZE, TensorType
 REDUCTIONS = ("sum", "avg", "max", "min", "prod", "any", "all")
 
 
-class Placement(NamedTuple):
+class Placement:
     """The axes that split each dim, major first, and those over which a reduction is pending.
 
-    Equal placements compare equal: `partial` is sorted, and `kind` is "sum" while nothing is pending.
+    Equal placements are one object, so the planner's memo tables hash them by identity. For that,
+    `partial` is sorted, and `kind` is "sum" while nothing is pending.
     """
 
+    __slots__ = ("__weakref__", "axes", "dims", "kind", "partial", "split_axes")
+    _living: ClassVar[WeakValueDictionary[Hashable, "Placement"]] = WeakValueDictionary()
+    _creating: ClassVar[Lock] = Lock()
     dims: tuple[Axes, ...]
-    partial: Axes = ()
-    kind: str = "sum"
+    partial: Axes
+    kind: str
+    split_axes: Axes
+    axes: Axes
+    """Those that split it, and the pending ones."""
+
+    def __new__(cls, dims: tuple[Axes, ...], partial: Axes = (), kind: str = "sum") -> "Placement":
+        if (placement := cls._living.get((dims, partial, kind))) is not None:
+            return placement
+        placement = super().__new__(cls)
+        placement.dims, placement.partial, placement.kind = dims, partial, kind
+        placement.split_axes, placement.axes = sum(dims, ()), sum(dims, partial)
+        with cls._creating:
+            return cls._living.setdefault((dims, partial, kind), placement)
+
+    def __reduce__(self) -> tuple[type["Placement"], tuple[Any, ...]]:
+        return Placement, (self.dims, self.partial, self.kind)
+
+    def __repr__(self) -> str:
+        return f"Placement{self.__reduce__()[1]}"
 
     @staticmethod
+    @cache
     def replicated(rank: int) -> "Placement":
         return Placement(((),) * rank)
 
-    @property
-    def split_axes(self) -> Axes:
-        return sum(self.dims, ())
-
-    @property
-    def axes(self) -> Axes:
-        return sum(self.dims, self.partial)
+    def with_dims(self, dims: tuple[Axes, ...]) -> "Placement":
+        return Placement(dims, self.partial, self.kind)
 
     def pending(self, axes: Sequence[int], kind: str | None = None) -> "Placement":
         """The same splits, with a reduction pending over exactly `axes`."""

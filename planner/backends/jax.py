@@ -76,7 +76,7 @@ class _Tracer:
         values = dict(zip(plan.graph.sources, sources, strict=True))
         for node in (node for node in plan.graph.nodes if node.phase != "update"):
             layout, arrays = plan.layouts[node], [values[tensor] for tensor in node.inputs]
-            for slot, tensor in node.reads():
+            for slot, tensor in node.reads:
                 arrays[slot] = self.constrain(arrays[slot], tensor, layout.inputs[slot])
             for tensor, x, written in zip(node.outputs, self._run(node, arrays), layout.outputs, strict=True):
                 values[tensor] = self.constrain(self.constrain(x, tensor, written), tensor, plan.held[tensor])

@@ -63,7 +63,7 @@ class Schedule:
     def reads(self, action: Action) -> list[Copy]:
         if isinstance(action, Reshard):
             return [(action.tensor, action.source)]
-        return [(tensor, self.plan.layouts[action].inputs[slot]) for slot, tensor in action.reads()]
+        return [(tensor, self.plan.layouts[action].inputs[slot]) for slot, tensor in action.reads]
 
     def writes(self, action: Action) -> list[Copy]:
         if isinstance(action, Reshard):

@@ -1,6 +1,7 @@
 """The time of an op on the busiest device: its launch, then a smooth maximum of arithmetic and traffic."""
 
 import math
+from functools import lru_cache
 
 from planner.cost.cluster import Cluster
 from rules.binding import BoundOp
@@ -36,6 +37,7 @@ def optimizer_bytes(optimizer: str, dtype: str, parameter_bytes: int) -> int:
     return parameter_bytes // width * (_STATE_BYTES[optimizer] + _MASTER_BYTES * (width < 4))
 
 
+@lru_cache(maxsize=1024)
 def is_view(op: BoundOp) -> bool:
     """Whether its outputs are the first tensor that it reads, or parts of it, seen another way."""
     signature = op.signature

@@ -31,8 +31,8 @@ def moves(
     found = []
 
     def grown(placement: Placement, dim: int, more: Axes) -> Placement:
-        return placement._replace(
-            dims=(*placement.dims[:dim], placement.dims[dim] + more, *placement.dims[dim + 1 :])
+        return placement.with_dims(
+            (*placement.dims[:dim], placement.dims[dim] + more, *placement.dims[dim + 1 :])
         )
 
     for axis in axes:
@@ -76,7 +76,7 @@ def _rearranged(start: Placement, mesh: Mesh, axes: Axes) -> Iterator[Placement]
                 taken += (queue.pop(),)
             dims.append(taken)
         if list(map(mesh.size, dims)) == list(map(mesh.size, start.dims)):
-            yield start._replace(dims=tuple(dims))
+            yield start.with_dims(tuple(dims))
 
 
 def common(a: Axes, b: Axes) -> Axes:

@@ -90,7 +90,7 @@ class _Styles:
         faulty: set[Node | Tensor] = set(self.plan.graph.outputs)
         for node in self.nodes:
             layout, layer = self.plan.layouts[node], self.layers.get(node)
-            touched = [(tensor, layout.inputs[slot]) for slot, tensor in node.reads()]
+            touched = [(tensor, layout.inputs[slot]) for slot, tensor in node.reads]
             touched += zip(node.outputs, layout.outputs, strict=True)
             if layer and layer.kind == "linear":
                 touched = [touched[0 if layer.dim else -1]]  # the side that stays in pieces
@@ -120,7 +120,7 @@ class _Styles:
             styles[path].add(_STYLES[kind, dim, node in self.local])
         inside = (node for node in self.nodes if node in self.local and node not in self.layers)
         shared = {
-            source for node in inside for _, tensor in node.reads() for source in _parameters_behind(tensor)
+            source for node in inside for _, tensor in node.reads for source in _parameters_behind(tensor)
         }
         for tensor in self.plan.graph.parameters:
             for name in self.names(tensor):
@@ -170,7 +170,7 @@ def _parameters_behind(tensor: Tensor) -> set[Tensor]:
     """Of a weight: itself, or the parameters that it is computed from."""
     if not tensor.is_weight or not tensor.producer:
         return {tensor} if tensor.is_weight else set()
-    return {source for _, each in tensor.producer.reads() for source in _parameters_behind(each)}
+    return {source for _, each in tensor.producer.reads for source in _parameters_behind(each)}
 
 
 def export(plan: Plan) -> Export:

@@ -22,7 +22,7 @@ def gradient_paths(graph: Graph) -> dict[Node, tuple[tuple[int, ...], tuple[int,
     """For each op between a parameter and the loss, last first: the inputs and the outputs with a gradient."""
     varies = {tensor for tensor in graph.parameters if tensor.type.is_float}
     for node in graph.nodes:
-        if node.signature.differentiable and any(tensor in varies for _, tensor in node.reads()):
+        if node.signature.differentiable and any(tensor in varies for _, tensor in node.reads):
             varies.update(tensor for tensor in node.outputs if tensor.type.is_float)
     reached = varies.intersection(seeded_outputs(graph))
     if not reached:
@@ -31,7 +31,7 @@ def gradient_paths(graph: Graph) -> dict[Node, tuple[tuple[int, ...], tuple[int,
     paths = {}
     for node in reversed(graph.nodes):
         if seeded := tuple(i for i, tensor in enumerate(node.outputs) if tensor in reached):
-            wanted = tuple(i for i, tensor in node.reads() if tensor in varies)
+            wanted = tuple(i for i, tensor in node.reads if tensor in varies)
             reached.update(node.inputs[i] for i in wanted)
             paths[node] = (wanted, seeded)
     return paths
@@ -81,7 +81,7 @@ class Trainer:
         replayed = []
         for node in reversed(block):
             if needed.intersection(node.outputs):
-                needed.update(tensor for _, tensor in node.reads())
+                needed.update(tensor for _, tensor in node.reads)
                 replayed.append(node)
         return replayed[::-1]
 

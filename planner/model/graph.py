@@ -1,6 +1,6 @@
 """The validated graph: typed tensors, and bound ops in execution order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -55,19 +55,16 @@ class Node:
     origin: str | None = None
     forward: "Node | None" = field(default=None, repr=False)
     """The op whose strategy a gradient or recompute op takes."""
+    reads: list[tuple[int, Tensor]] = field(init=False, repr=False)
+    """The inputs whose values it needs, with their positions."""
+
+    def __post_init__(self) -> None:
+        unread = self.op.signature.shape_only
+        self.reads = [entry for entry in enumerate(self.inputs) if entry[0] not in unread]
 
     @property
     def signature(self) -> Signature:
         return self.op.signature
-
-    def reads(self) -> Iterator[tuple[int, Tensor]]:
-        """The inputs whose values it needs, with their positions."""
-        unread = self.op.signature.shape_only
-        return (
-            (entry for entry in enumerate(self.inputs) if entry[0] not in unread)
-            if unread
-            else enumerate(self.inputs)
-        )
 
 
 @dataclass(eq=False)
@@ -86,7 +83,7 @@ class Graph:
         """For each tensor, the ops that need its values, and at which input."""
         readers: dict[Tensor, list[tuple[Node, int]]] = {tensor: [] for tensor in self.tensors.values()}
         for node in self.nodes:
-            for position, tensor in node.reads():
+            for position, tensor in node.reads:
                 readers[tensor].append((node, position))
         return readers
 

@@ -115,9 +115,15 @@ def _lifetimes(plan: Plan, end: int) -> list[_Buffer]:
         if node is None:
             break
         layout = plan.layouts[node]
-        read = [use(tensor, layout.inputs[slot], tick + 1) for slot, tensor in node.reads()]
-        shared = read[0] if read and shares_memory(node) else None
-        for tensor, placement in zip(node.outputs, layout.outputs, strict=True):
+        shared = None
+        for slot, tensor in reversed(node.reads):
+            shared = current[tensor, layout.inputs[slot]]
+            if shared.last <= tick:
+                shared.last = tick + 1
+                shared.first = min(shared.first, tick + 1)
+        shared = shared if shared and shares_memory(node) else None
+        for slot, tensor in enumerate(node.outputs):
+            placement = layout.outputs[slot]
             current[tensor, placement] = shared or allocate(tensor, placement, tick + 1, tick + 1)
     for tensor in (*graph.outputs, *_parameter_gradients(plan)):
         use(tensor, plan.held[tensor], end)

@@ -83,7 +83,7 @@ def schedule(
 
     for position, node in enumerate(graph.nodes):
         layout = layouts[node]
-        for slot, tensor in node.reads():
+        for slot, tensor in node.reads:
             if stale and node.phase != "forward" and tensor in stale:
                 stale.remove(tensor)
                 copies[tensor] = {

@@ -31,7 +31,7 @@ def _obstacle(plan: Plan, reshard: Reshard, node: Node) -> tuple[str, bool]:
     """What keeps the op from reading the tensor as it is, and whether that is a size that does not divide."""
     mesh, signature, layout = plan.graph.mesh, node.signature, plan.layouts[node]
     slot = next(
-        i for i, tensor in node.reads() if tensor is reshard.tensor and layout.inputs[i] == reshard.target
+        i for i, tensor in node.reads if tensor is reshard.tensor and layout.inputs[i] == reshard.target
     )
     if set(reshard.source.partial) - set(reshard.target.partial):
         return f": it needs the {reshard.source.kind} finished", False

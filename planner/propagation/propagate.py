@@ -1,26 +1,27 @@
 """Pins in, plan out."""
 
-from collections.abc import Sequence
-
 from planner.cost.prices import Prices
 from planner.model.backward import Trainer
 from planner.model.blocks import Block, repeated_blocks
-from planner.model.graph import Graph, Notice, Tensor
+from planner.model.graph import Graph, Notice
 from planner.model.options import Options
 from planner.plan.memory import measure
 from planner.plan.plan import Plan, schedule
+from planner.propagation.outlook import Outlook
 from planner.propagation.settle import Settler
 from planner.propagation.spread import spread
 
 
 def propagate(graph: Graph, prices: Prices, options: Options) -> Plan:
+    outlook = Outlook(graph)
+    propagation = Propagation(outlook, prices)
     if not options.train:
-        return place(graph, graph, prices)
+        return propagation.plan(outlook)
     trainer = Trainer(graph, options.optimizer)
     blocks = recomputable(graph, options.recompute)
 
     def recomputing(count: int) -> Plan:
-        return place(graph, trainer.step(blocks[:count]), prices, options.regather)
+        return propagation.plan(Outlook(trainer.step(blocks[:count])), options.regather)
 
     fewest, most = 0 if options.recompute == "auto" else len(blocks), len(blocks)
     while fewest < most:  # the fewest blocks that make the step fit the device
@@ -39,24 +40,30 @@ def recomputable(graph: Graph, recompute: str) -> list[Block]:
     return blocks
 
 
-def place(forward: Graph, step: Graph, prices: Prices, regather: bool = False) -> Plan:
-    """Place `step`, which is `forward` itself or its training step."""
-    pinned = [tensor for tensor in forward.tensors.values() if tensor.pin]
-    weights = [tensor for tensor in pinned if tensor.is_weight]
-    inputs = [tensor for tensor in pinned if not tensor.is_weight and not tensor.producer]
-    inner = [tensor for tensor in pinned if not tensor.is_weight and tensor.producer]
-    regathered = [tensor for tensor in forward.tensors.values() if tensor.is_weight] if regather else []
+class Propagation:
+    """The forward graph, placed from its present pins."""
 
-    def attempt(rounds: Sequence[list[Tensor]]) -> Plan:
-        settler = Settler(prices, *spread(forward, rounds))
-        settler.forward(forward)
-        if step is not forward:
-            settler.backward(step)
-        plan = schedule(step, prices, settler.layouts, settler.held, regathered)
-        plan.causes = settler.causes
-        return plan
+    def __init__(self, outlook: Outlook, prices: Prices) -> None:
+        self.forward, self.prices = outlook.graph, prices
+        pinned = [tensor for tensor in self.forward.tensors.values() if tensor.pin]
+        weights = [tensor for tensor in pinned if tensor.is_weight]
+        inputs = [tensor for tensor in pinned if not tensor.is_weight and not tensor.producer]
+        inner = [tensor for tensor in pinned if not tensor.is_weight and tensor.producer]
+        # Inputs go before weights, so that a split weight does not displace the batch split. A pin inside
+        # the graph may mean a batch split, or a sequence split that should yield to the weights: try both.
+        orders = [[inputs + inner, weights], *([[inputs, weights, inner]] if inner and weights else [])]
+        self._settlers = [Settler(prices, *spread(self.forward, rounds)) for rounds in orders]
+        for settler in self._settlers:
+            settler.forward(outlook)
 
-    # Inputs go before weights, so that a split weight does not displace the batch split. A pin inside the
-    # graph may mean either: a batch split, or a sequence split that should yield to tensor-parallel weights.
-    orders = [[inputs + inner, weights], *([[inputs, weights, inner]] if inner and weights else [])]
-    return min(map(attempt, orders), key=lambda plan: round(plan.step_time_us, 6))
+    def plan(self, step: Outlook, regather: bool = False) -> Plan:
+        """`step` is of the forward graph itself, or of a training step made from it."""
+        regathered = (
+            [tensor for tensor in self.forward.tensors.values() if tensor.is_weight] if regather else []
+        )
+        plans = []
+        for settler in self._settlers:
+            settled = settler if step.graph is self.forward else settler.backward(step)
+            plans.append(schedule(step.graph, self.prices, settled.layouts, settled.held, regathered))
+            plans[-1].causes = settled.causes
+        return min(plans, key=lambda plan: round(plan.step_time_us, 6))

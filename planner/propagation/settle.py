@@ -5,21 +5,22 @@ A forward sweep chooses each op's cheapest layout. A split that nothing upstream
 is free and gathering a split one is not.
 """
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from functools import cache, reduce
+from typing import Any, NamedTuple
 
 from planner.cost.moves import common
 from planner.cost.prices import Prices
-from planner.model.graph import Graph, Node, Tensor
+from planner.model.graph import Node, Tensor
 from planner.plan.plan import Causes
 from planner.propagation.choice import Demand, Supply, choose
-from planner.propagation.pending import discounts
+from planner.propagation.outlook import Outlook
 from planner.propagation.spread import extended
 from rules.binding import BoundOp
 from rules.placement import Pin, Placement
 from rules.signature import Signature
-from rules.strategy import Layout, allows, lay_out
+from rules.strategy import Layout, Strategy, allows, lay_out
 
 
 def _shared(a: Placement, b: Placement) -> Placement:
@@ -27,108 +28,129 @@ def _shared(a: Placement, b: Placement) -> Placement:
     return Placement(a.dims if a.dims == b.dims else tuple(map(common, a.dims, b.dims)))
 
 
+class _Choice(NamedTuple):
+    layout: Layout
+    demands: list[Demand]
+    bare: Layout | None = None
+    """The layout without the splits that are only offered, if it has such."""
+    slower: float = 0.0
+    """The time that `bare` adds to the op."""
+    gather: float = 0.0
+    """The time of gathering the offered splits instead."""
+
+
 class Settler:
+    """Its memo tables take plain tuples, which are several times quicker to build than named ones."""
+
     def __init__(self, prices: Prices, known: dict[Tensor, Placement], causes: Causes) -> None:
         self.prices, self.known, self.causes = prices, known, causes
         self.layouts: dict[Node, Layout] = {}
         self.held: dict[Tensor, Placement] = {}
         self._copies: dict[Tensor, tuple[Placement, ...]] = {}
-        self._choose: Callable[..., Layout] = cache(lambda *state: choose(*state, prices))
-        self._offer: Callable[..., tuple[Layout, float, float]] = cache(self._price_offer)
+        self._decide = cache(self._decide_anew)
         self._without: Callable[[Signature, Layout, frozenset[int]], Layout | None] = cache(self._drop)
 
-    def forward(self, graph: Graph) -> None:
-        self._begin(graph)
+    def forward(self, outlook: Outlook) -> None:
+        graph, known = outlook.graph, self.known
+        self._begin(outlook)
         offers: dict[Node, Layout] = {}
         regret: dict[Tensor, float] = {}
         for node in graph.nodes:
-            demands = tuple([self._demand(tensor, self.known[tensor], tensor.pin) for tensor in node.outputs])
-            supplies = self._supplies(node)
-            layout = self.layouts[node] = self._choose(node.op, None, supplies, demands)
-            firm = layout
-            if not any([tensor.pin for tensor in node.outputs]):
-                bare, slower, gather = self._offer(
-                    node.op, layout, tuple([each.copies[0] for each in supplies])
-                )
+            choice = self._choose(node, None, [(known[tensor], tensor.pin) for tensor in node.outputs])
+            firm = self.layouts[node] = choice.layout
+            if choice.bare:
                 # Withdrawing a split repeats work upstream; once that costs more than a gather, it stands.
-                if (
-                    bare != layout
-                    and (lost := slower + max([regret.get(t, 0) for t in node.inputs], default=0)) <= gather
-                ):
-                    firm = offers[node] = bare
+                lost = choice.slower + max([regret.get(tensor, 0) for tensor in node.inputs], default=0)
+                if lost <= choice.gather:
+                    firm = offers[node] = choice.bare
                     regret |= dict.fromkeys(node.outputs, lost)
-            self._record(node, firm, demands)
+            self._record(node, firm, choice.demands)
         for node in reversed(offers):
             self._withdraw(node, offers[node])
         self._place_sources(graph.sources)
         self._trace_causes(graph.nodes)
 
-    def backward(self, graph: Graph) -> None:
-        """Place the ops that training added to the graph that `forward` has placed."""
-        seeds = self._begin(graph)
-        added = graph.nodes[len(self.layouts) :]
-        for node in added:
+    def backward(self, outlook: Outlook) -> "Settler":
+        """A settler that has also placed the ops that training added to the forward graph."""
+        trained = copy(self)
+        trained.layouts, trained.held, trained._copies = (
+            dict(self.layouts),
+            dict(self.held),
+            dict(self._copies),
+        )
+        trained._place_added(outlook)
+        return trained
+
+    def _place_added(self, outlook: Outlook) -> None:
+        seeds = self._begin(outlook)
+        for node in outlook.graph.nodes[len(self.layouts) :]:
             if node.phase == "recompute" and node.forward:
                 self.layouts[node] = self.layouts[node.forward]
-                for copy, original in zip(node.outputs, node.forward.outputs, strict=True):
-                    self.held[copy], self._copies[copy] = self.held[original], (self.held[original],)
+                for again, original in zip(node.outputs, node.forward.outputs, strict=True):
+                    self.held[again], self._copies[again] = self.held[original], (self.held[original],)
             elif node.phase == "update":
                 self.layouts[node] = self.prices.elementwise_layout(node.op, self.held[node.inputs[0]])
                 self.held[node.outputs[0]] = self.held[node.inputs[0]]
             else:
-                demands = tuple(map(self._gradient_demand, node.outputs))
                 tied = node.forward and self.layouts[node.forward].strategy
-                self.layouts[node] = self._choose(node.op, tied, self._supplies(node), demands)
-                self._record(node, self.layouts[node], demands)
+                choice = self._choose(node, tied, map(self._gradient_goal, node.outputs))
+                self.layouts[node] = choice.layout
+                self._record(node, choice.layout, choice.demands)
         self._place_sources(seeds)
 
-    def _begin(self, graph: Graph) -> list[Tensor]:
-        self._graph, self._outputs, self._discounts = graph, set(graph.outputs), discounts(graph)
-        shared = ((tensor, readers) for tensor, readers in graph.readers.items() if len(readers) > 1)
-        self._sharers = Counter((tensor, node.type) for tensor, readers in shared for node, _ in readers)
-        sources = [tensor for tensor in graph.sources if tensor not in self.held]
+    def _begin(self, outlook: Outlook) -> list[Tensor]:
+        self._outlook, self._readers = outlook, outlook.graph.readers
+        sources = [tensor for tensor in outlook.graph.sources if tensor not in self.held]
         for tensor in sources:
             self._copies[tensor] = (
                 tensor.pin.placement if tensor.pin else Placement.replicated(tensor.type.rank),
             )
         return sources
 
-    def _supplies(self, node: Node) -> tuple[Supply, ...]:
-        readers, discounts = self._graph.readers, self._discounts
-        return tuple(
-            [
-                Supply(
-                    self._copies[t],
-                    bool(t.pin),
-                    len(readers[t]) == 1 or t in discounts,
-                    self._sharers.get((t, node.type), 1),
-                )
-                for t in node.inputs
-            ]
-        )
-
-    def _demand(self, tensor: Tensor, wanted: Placement, pin: Pin | None) -> Demand:
-        return Demand(
-            wanted, pin, bool(self._graph.readers[tensor]), 1 if pin else self._discounts.get(tensor, 1)
-        )
-
-    def _gradient_demand(self, gradient: Tensor) -> Demand:
+    def _gradient_goal(self, gradient: Tensor) -> tuple[Placement, Pin | None]:
         tensor = gradient.gradient_of
         assert tensor
         if tensor.producer:
-            wanted = self.layouts[tensor.producer].outputs[tensor.producer.outputs.index(tensor)].pending(())
-            return self._demand(gradient, wanted, None)
-        finished = gradient.name == f"{tensor.name}@GRAD"
-        return self._demand(gradient, self.held[tensor], Pin(self.held[tensor]) if finished else None)
+            return self.layouts[tensor.producer].outputs[tensor.producer.outputs.index(tensor)], None
+        return self.held[tensor], Pin(self.held[tensor]) if gradient.name == f"{tensor.name}@GRAD" else None
+
+    def _choose(
+        self, node: Node, tied: Strategy | None, goals: Iterable[tuple[Placement, Pin | None]]
+    ) -> _Choice:
+        copies, readers, discounts = self._copies, self._readers, self._outlook.discounts
+        inputs = tuple([(copies[tensor], tensor.pin is not None) for tensor in node.inputs])
+        outputs = tuple(
+            [
+                (goal, bool(readers[t]), discounts.get(t, 1))
+                for t, goal in zip(node.outputs, goals, strict=True)
+            ]
+        )
+        return self._decide(node.op, tied, inputs, self._outlook.readings[node], outputs)
+
+    def _decide_anew(
+        self, op: BoundOp, tied: Strategy | None, inputs: Any, readings: Any, outputs: Any
+    ) -> _Choice:
+        supplies = [Supply(*state, *reading) for state, reading in zip(inputs, readings, strict=True)]
+        demands = [
+            Demand(wanted.pending(()), pin, is_read, 1 if pin else discount)
+            for (wanted, pin), is_read, discount in outputs
+        ]
+        layout = choose(op, tied, supplies, demands, self.prices)
+        if tied or any(demand.pin for demand in demands):
+            return _Choice(layout, demands)
+        bare, slower, gather = self._price_offer(op, layout, tuple(supply.copies[0] for supply in supplies))
+        return _Choice(layout, demands, bare if bare != layout else None, slower, gather)
 
     def _record(self, node: Node, layout: Layout, demands: Sequence[Demand]) -> None:
-        for slot, tensor in node.reads():
-            if layout.inputs[slot] not in self._copies[tensor]:
-                self._copies[tensor] += (layout.inputs[slot],)
-        for tensor, written, demand in zip(node.outputs, layout.outputs, demands, strict=True):
-            finished = demand.pin or (written.partial and tensor in self._outputs)
-            self.held[tensor] = demand.target(written) if finished else written
-            self._copies[tensor] = (self.held[tensor],)
+        copies = self._copies
+        for slot, tensor in node.reads:
+            if layout.inputs[slot] not in copies[tensor]:
+                copies[tensor] += (layout.inputs[slot],)
+        for slot, tensor in enumerate(node.outputs):
+            held = layout.outputs[slot]
+            if demands[slot].pin or (held.partial and tensor in self._outlook.outputs):
+                held = demands[slot].target(held)
+            self.held[tensor], copies[tensor] = held, (held,)
 
     def _drop(self, signature: Signature, layout: Layout, axes: frozenset[int]) -> Layout | None:
         """The layout without these axes, if the full one is a slice of it."""
@@ -160,7 +182,7 @@ class Settler:
         )
 
     def _taken(self, tensor: Tensor) -> list[Placement]:
-        return [self.layouts[node].inputs[slot] for node, slot in self._graph.readers[tensor]]
+        return [self.layouts[node].inputs[slot] for node, slot in self._readers[tensor]]
 
     def _withdraw(self, node: Node, bare: Layout) -> None:
         layout = self.layouts[node]

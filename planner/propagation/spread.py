@@ -25,7 +25,7 @@ def extended(known: Placement, offer: Placement, pin: Pin | None = None) -> Plac
                 break
             used.add(axis)
             dims[dim] += (axis,)
-    return known._replace(dims=tuple(dims))
+    return known.with_dims(tuple(dims))
 
 
 def spread(graph: Graph, rounds: Iterable[Sequence[Tensor]]) -> tuple[dict[Tensor, Placement], Causes]:

@@ -42,7 +42,7 @@ def dim_of(placement: Placement, axis: int) -> int | None:
 def operands(plan: Plan, node: Node) -> Iterator[tuple[Tensor, Placement]]:
     """Its inputs and outputs, as it reads and writes them."""
     layout = plan.layouts[node]
-    yield from ((tensor, layout.inputs[slot]) for slot, tensor in node.reads())
+    yield from ((tensor, layout.inputs[slot]) for slot, tensor in node.reads)
     yield from zip(node.outputs, layout.outputs, strict=True)
 
 

@@ -111,7 +111,7 @@ class _Tables:
             self.texts[node.phase],
             self.modules[self.account.outline.home[node]],
             round(self.account.op_time[node], 2),
-            [(self.tensors[tensor], self.placements[layout.inputs[slot]]) for slot, tensor in node.reads()],
+            [(self.tensors[tensor], self.placements[layout.inputs[slot]]) for slot, tensor in node.reads],
             [
                 (self.tensors[t], self.placements[at])
                 for t, at in zip(node.outputs, layout.outputs, strict=True)

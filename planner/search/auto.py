@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from planner.cost.cluster import cluster_of
@@ -15,7 +16,8 @@ from planner.model.schema import GraphSpec, MeshSpec
 from planner.model.units import format_bytes
 from planner.pipeline import collector_paused, prepare, recorded
 from planner.plan.writing import to_document
-from planner.propagation.propagate import place
+from planner.propagation.outlook import Outlook
+from planner.propagation.propagate import Propagation
 from planner.search.hand_layouts import hand_layouts, pinned
 from planner.search.meshes import mesh_shapes
 from planner.search.search import Candidate, Search
@@ -120,17 +122,14 @@ def _row(name: str, candidate: Candidate | None, search: Search) -> Document:
 
 def _compare(search: Search) -> Iterator[Document]:
     """Price the hand layouts, which also compete. One that does not fit is tried again with recomputation."""
+    outlook = cache(Outlook)
     for layout in hand_layouts(search.graph, search.prices.router.axes):
         if search.best and search.out_of_time:
             return
+        with pinned(layout.pins):
+            propagation = Propagation(outlook(search.graph), search.prices)
         for recomputed in (False, True)[search.always_recompute : 1 + bool(search.blocks)] or (False,):
-            with pinned(layout.pins):
-                plan = place(
-                    search.graph,
-                    search.step([recomputed] * len(search.blocks)),
-                    search.prices,
-                    layout.regather,
-                )
+            plan = propagation.plan(outlook(search.step([recomputed] * len(search.blocks))), layout.regather)
             plan.causes, candidate = {}, Candidate.of(plan)
             state = candidate.memory.parameters + candidate.memory.optimizer
             if search.offer(candidate, lean=True) or state > search.budget:

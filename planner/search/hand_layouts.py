@@ -66,7 +66,7 @@ def _tensor_parallel_dims(graph: Graph) -> dict[Tensor, int]:
     by_columns: set[Tensor] = set()
     for node in graph.nodes:
         signature, follows_columns = node.signature, not by_columns.isdisjoint(node.inputs)
-        weights = [slot for slot, tensor in node.reads() if tensor.is_weight]
+        weights = [slot for slot, tensor in node.reads if tensor.is_weight]
         matrices = [slot for slot in weights if node.inputs[slot].type.rank > 1]
         if matrices and not node.outputs[0].is_weight and (signature.flops != 0 or signature.bounds):
             kept = {factor for dim in signature.outputs[0] for factor in dim}

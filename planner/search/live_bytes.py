@@ -43,7 +43,7 @@ class Liveness:
         self.inflated: set[Tensor] = set()
         """Views that are larger than their memory."""
         for node in step.nodes:
-            base = next(node.reads(), (0, None))[1] if shares_memory(node) else None
+            base = node.reads[0][1] if node.reads and shares_memory(node) else None
             for tensor in node.outputs:
                 self.storage[tensor] = self.storage[base] if base else tensor
                 if base and (

@@ -54,7 +54,7 @@ def _availability(plan: Plan) -> Iterator[Finding]:
         for tensor in graph.nodes[position - 1].outputs if position else ():
             yield from need(2 * position, tensor, plan.held[tensor], "The plan holds", tensor.name)
         if node:
-            for slot, tensor in node.reads():
+            for slot, tensor in node.reads:
                 yield from need(
                     2 * position + 1,
                     tensor,
@@ -92,7 +92,7 @@ def _promises(plan: Plan) -> Iterator[Notice]:
         faults = {}
         if pin:
             dims = tuple(() if dim in pin.open else axes for dim, axes in enumerate(held.dims))
-            faults[f"its pin is {pin.placement.describe(mesh)}"] = held._replace(dims=dims) != pin.placement
+            faults[f"its pin is {pin.placement.describe(mesh)}"] = held.with_dims(dims) != pin.placement
         else:
             faults["an output has no reduction pending"] = tensor in outputs and bool(held.partial)
         if owner and owner.role == "parameter" and tensor.name == f"{owner.name}@GRAD":

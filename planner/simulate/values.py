@@ -39,7 +39,7 @@ class Sources:
             passed = [self.bounds[tensor] for tensor in node.outputs if tensor in self.bounds]
             if passed and node.type == "cumsum":  # positions counted from a mask
                 passed = [2]
-            for slot, tensor in node.reads():
+            for slot, tensor in node.reads:
                 limits = [own[slot]] if slot in own else passed
                 if limits and "int" in tensor.type.dtype:
                     self.bounds[tensor] = min(*limits, self.bounds.get(tensor, limits[0]))

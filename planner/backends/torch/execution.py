@@ -88,7 +88,7 @@ class Program:
         values = [forward.inputs[i] for i in gradient.wanted] + [forward.outputs[i] for i in gradient.seeded]
         same_splits = [each.dims for each in gradients] == [each.dims for each in values]
         return same_splits and all(
-            own.inputs[i] == forward.inputs[i] for i, _ in node.reads() if i < gradient.kept
+            own.inputs[i] == forward.inputs[i] for i, _ in node.reads if i < gradient.kept
         )
 
 
