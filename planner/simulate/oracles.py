@@ -16,10 +16,15 @@ def check_gradients(graph: Graph, values: Mapping[Tensor, Array]) -> Iterator[No
     """Hold the plan's backward pass against automatic differentiation of its forward pass as a whole."""
     seeds = [tensor for tensor in graph.sources if tensor.gradient_of]
     parameters = [tensor for tensor in graph.parameters if tensor.type.is_float]
+    needed, forward = {seed.gradient_of for seed in seeds}, []
+    for node in reversed(graph.nodes):  # by the wiring, since a plan's `phase` may be wrong
+        if needed.intersection(node.outputs):
+            needed.update(node.inputs)
+            forward.append(node)
 
     def objective(varied: tuple[Array, ...]) -> Any:
         traced = {t: values[t] for t in graph.sources} | {t: varied[i] for i, t in enumerate(parameters)}
-        execute(graph, [node for node in graph.nodes if node.phase == "forward"], traced)
+        execute(graph, forward[::-1], traced)
         return sum((xp.sum(traced[s.gradient_of] * values[s]) for s in seeds if s.gradient_of), 0.0)
 
     with np.errstate(all="ignore"):
@@ -32,9 +37,7 @@ def check_gradients(graph: Graph, values: Mapping[Tensor, Array]) -> Iterator[No
             yield Notice("wrong_gradient", f"The gradient of {tensor.name!r} {fault}.", tensor.name)
 
 
-def check_outputs(
-    graph: Graph, values: Mapping[Tensor, Array], expected: Mapping[str, Array]
-) -> Iterator[Notice]:
+def check_outputs(graph: Graph, values: Mapping[Tensor, Array], expected: Mapping[str, Array]) -> Iterator[Notice]:
     """Hold the outputs against the model file's, within the rounding of its narrowest float."""
     width = min((ITEMSIZE[t.type.dtype] for t in graph.tensors.values() if t.type.is_float), default=4)
     tolerance = 1e-3 if width >= 4 else 5e-2
@@ -44,6 +47,4 @@ def check_outputs(
             continue
         right = np.asarray(expected[tensor.name]).astype(values[tensor].dtype)
         if fault := difference(values[tensor], right, 100 * magnitude(right), tolerance):
-            yield Notice(
-                "wrong_output", f"Against the model file, output {tensor.name!r} {fault}.", tensor.name
-            )
+            yield Notice("wrong_output", f"Against the model file, output {tensor.name!r} {fault}.", tensor.name)

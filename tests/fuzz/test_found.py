@@ -52,9 +52,7 @@ def test_verified(graph, train):
 
 def test_a_kernel_that_needs_too_much_memory_is_unchecked():
     graph = one_op("pool1d", {"shape": [3, 4, 3]}, kernel_size=[4], padding_algorithm="SAME", dilations=2**48)
-    assert [notice["code"] for notice in planner.verify(planner.propagate(graph))["unchecked"]] == [
-        "kernel_error"
-    ]
+    assert [notice["code"] for notice in planner.verify(planner.propagate(graph))["unchecked"]] == ["kernel_error"]
 
 
 @pytest.mark.filterwarnings("ignore:Output seems independent")
@@ -68,3 +66,11 @@ def test_a_training_plan_that_lost_a_gradients_origin_fails(name):
 def test_the_nearest_of_many_names_is_suggested():
     names = [f"model.layers.{i}.mlp.weight" for i in range(20_000)]
     assert "'model.layers.17345.mlp.weight'" in suggest("model.layers.17345.mlp.wieght", names)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_wrong_phase_does_not_hide_a_right_gradient(phase):
+    plan = planner.propagate(GRAPH, train=True, optimizer="none")
+    for op in plan["ops"]:
+        edited = {**plan, "ops": [{**each, "phase": phase} if each is op else each for each in plan["ops"]]}
+        assert "wrong_gradient" not in [failure["code"] for failure in planner.verify(edited)["failures"]]
