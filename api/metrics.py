@@ -13,9 +13,7 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.requests = Counter(
-            "planner_requests", "Requests answered.", ["route", "status"], registry=registry
-        )
+        self.requests = Counter("planner_requests", "Requests answered.", ["route", "status"], registry=registry)
         self.seconds = Histogram(
             "planner_request_seconds", "Time to answer.", ["route"], buckets=_SECONDS, registry=registry
         )

@@ -64,19 +64,12 @@ def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
         503: "The queue is full, or the worker was killed. Has `Retry-After`.",
         504: "Past the time limit.",
     }
-    return {
-        status: {"content": _json(ErrorAnswer), "description": meanings[status]}
-        for status in statuses or meanings
-    }
+    return {status: {"content": _json(ErrorAnswer), "description": meanings[status]} for status in statuses or meanings}
 
 
 def takes(body: type[BaseModel] | None, query: type[BaseModel] = Strict) -> dict[str, Any]:
     """A route's `openapi_extra`. Without a model, the body is a file."""
-    content = (
-        _json(body)
-        if body
-        else {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
-    )
+    content = _json(body) if body else {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
     parameters = [
         {"name": name, "in": "query", "description": schema.pop("description", ""), "schema": schema}
         for name, schema in query.model_json_schema()["properties"].items()
@@ -92,9 +85,8 @@ def with_bodies(document: dict[str, Any]) -> dict[str, Any]:
         PlanSpec: plan,
         InferRequest: examples.ONE_OP,
     }
-    _, models = models_json_schema(
-        [(model, "validation") for model in (*bodies, ErrorAnswer)], ref_template=_REFERENCE
-    )
+    described: list[type[BaseModel]] = [*bodies, ErrorAnswer]
+    _, models = models_json_schema([(model, "validation") for model in described], ref_template=_REFERENCE)
     document["components"]["schemas"] |= models["$defs"]
     by_reference = {_REFERENCE.format(model=model.__name__): example for model, example in bodies.items()}
     for path in document["paths"].values():

@@ -20,9 +20,7 @@ def read(path: str) -> dict[str, list[Timing]]:
         for row in csv.DictReader(file):
             ranks, size = int(row["ranks"]), int(row["bytes"])
             together = ranks // int(row["nodes"])
-            timings[row["gpu"]].append(
-                Timing(row["collective"], ranks, together, size, float(row["time_us"]))
-            )
+            timings[row["gpu"]].append(Timing(row["collective"], ranks, together, size, float(row["time_us"])))
     return timings
 
 

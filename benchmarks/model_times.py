@@ -46,9 +46,7 @@ class Step:
 def fitted(steps: list[Step]) -> np.ndarray:
     """A constant that none of the steps shows stays at 1."""
     start = np.full(len(FITTED), 1.001)
-    return least_squares(
-        lambda x: [step.error_with(x) for step in steps], start, bounds=(1, 100), method="dogbox"
-    ).x
+    return least_squares(lambda x: [step.error_with(x) for step in steps], start, bounds=(1, 100), method="dogbox").x
 
 
 def main() -> None:

@@ -37,9 +37,7 @@ def predicted(ops: list[BoundOp], constants: np.ndarray) -> np.ndarray:
     cluster = H100.model_copy(update={"kernels": kernels})
     layouts = [lay_out(op.signature, Strategy(((),) * len(op.signature.sizes))) for op in ops]
     with mock.patch.multiple(compute, **named):
-        return np.array(
-            [compute.op_time_us(*each, cluster, Mesh((1,))) for each in zip(ops, layouts, strict=True)]
-        )
+        return np.array([compute.op_time_us(*each, cluster, Mesh((1,))) for each in zip(ops, layouts, strict=True)])
 
 
 def fitted(ops: list[BoundOp], measured: np.ndarray, rows: np.ndarray) -> np.ndarray:

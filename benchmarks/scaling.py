@@ -35,9 +35,7 @@ OPS = {
 def generated(kind, count):
     tensors = [{"name": "t0", "shape": [1024, 1024], "dims_mapping": [0, 1]}]
     if kind == "conflicts":
-        tensors += [
-            {"name": f"t{i + 1}c", "shape": [1024, 1024], "dims_mapping": [1, 0]} for i in range(1, count, 2)
-        ]
+        tensors += [{"name": f"t{i + 1}c", "shape": [1024, 1024], "dims_mapping": [1, 0]} for i in range(1, count, 2)]
     return {"mesh": [2, 4], "tensors": tensors, "ops": list(map(OPS[kind], range(count)))}
 
 
@@ -58,18 +56,14 @@ def measure(make, arguments, train=False):
         before = int(pages.read().split()[1]) * resource.getpagesize()
     start = time.perf_counter()
     dumps(propagate_document(parse_json(body, "graph"), Options(train=train)))
-    return time.perf_counter() - start, (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
-    ) / 1e6
+    return time.perf_counter() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 1e6
 
 
 def main():
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
 
         def median(*arguments):
-            return list(
-                map(statistics.median, zip(*(pool.apply(measure, arguments) for _ in range(3)), strict=True))
-            )
+            return list(map(statistics.median, zip(*(pool.apply(measure, arguments) for _ in range(3)), strict=True)))
 
         for kind in OPS:
             (t1, m1), (t2, m2) = (median(generated, (kind, count)) for count in (10_000, 100_000))

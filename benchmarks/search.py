@@ -20,11 +20,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 @functools.cache
 def model(size, imported):
-    return (
-        planner.load(EXAMPLES / f"llama-3-{size}/config.json", train=True)
-        if imported
-        else llama(size, loss=True)
-    )
+    return planner.load(EXAMPLES / f"llama-3-{size}/config.json", train=True) if imported else llama(size, loss=True)
 
 
 def run(name, graph, **options):
@@ -37,12 +33,11 @@ def run(name, graph, **options):
         return None
     summary, seconds = plan["summary"], time.perf_counter() - start
     assert summary["memory"]["peak"] <= plan["options"]["memory"]
-    by_hand = min(
-        (row["step_time_us"] for row in plan["search"]["layouts"] if row["fits"]), default=float("inf")
-    )
+    by_hand = min((row["step_time_us"] for row in plan["search"]["layouts"] if row["fits"]), default=float("inf"))
     share = summary["step_time_us"] / by_hand
     print(
-        f"{name}: {seconds:.1f} s, step {summary['step_time_us'] / 1e3:.1f} ms, gap {summary['gap']:.2%}, {share:.3f} of the best hand layout",
+        f"{name}: {seconds:.1f} s, step {summary['step_time_us'] / 1e3:.1f} ms, gap {summary['gap']:.2%},"
+        f" {share:.3f} of the best hand layout",
         flush=True,
     )
     return summary["gap"], share
@@ -50,9 +45,7 @@ def run(name, graph, **options):
 
 def run_llama(size, imported, mesh, batch, memory, sequence=2048):
     name = f"{size} {'config.json' if imported else 'native'} {mesh} batch {batch}x{sequence} {memory}"
-    return run(
-        name, model(size, imported), mesh=mesh, dim={"batch": batch, "sequence": sequence}, memory=memory
-    )
+    return run(name, model(size, imported), mesh=mesh, dim={"batch": batch, "sequence": sequence}, memory=memory)
 
 
 def speed():
@@ -70,7 +63,8 @@ def grid():
     results = [run_llama(size, i % 2, *rest) for i, (size, *rest) in enumerate(settings)]
     gaps, shares = zip(*filter(None, results), strict=True)
     print(
-        f"{len(gaps)} of {len(results)} fit; {sum(gap > 0.01 for gap in gaps)} gaps are over 1%, the worst {max(gaps):.2%}"
+        f"{len(gaps)} of {len(results)} fit; {sum(gap > 0.01 for gap in gaps)} gaps are over 1%,"
+        f" the worst {max(gaps):.2%}"
     )
     print(f"at worst {max(shares):.4f} of the best hand layout's time")
 
@@ -97,9 +91,7 @@ def wide():
         "ResNet-50": exported(
             transformers.ResNetConfig(), transformers.AutoModelForImageClassification, pixel_values=pixels
         ),
-        "DenseNet-121": planner.load(
-            Path(onnx.__file__).parent / "backend/test/data/light/light_densenet121.onnx"
-        ),
+        "DenseNet-121": planner.load(Path(onnx.__file__).parent / "backend/test/data/light/light_densenet121.onnx"),
     }
     for name, graph in graphs.items():
         run(name, graph, mesh="2x4")

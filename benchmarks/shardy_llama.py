@@ -77,9 +77,7 @@ def lowered(layers, train):
     ends = {"embed": _tensor(ROW, VOCAB, DIM), "norm": _tensor(P(), DIM), "head": _tensor(COLUMN, DIM, VOCAB)}
     weights = {"layers": [layer] * layers, **ends}
     like_weights = jax.tree.map(lambda each: each.sharding, weights)
-    step = (
-        jax.jit(jax.value_and_grad(_loss), out_shardings=(None, like_weights)) if train else jax.jit(_forward)
-    )
+    step = jax.jit(jax.value_and_grad(_loss), out_shardings=(None, like_weights)) if train else jax.jit(_forward)
     text = step.lower(weights, _tensor(P("dp"), BATCH, SEQ, dtype=jnp.int32)).as_text()
     return text, len(re.findall(r'= "?stablehlo\.', text))
 

@@ -48,9 +48,7 @@ def request_seconds(client, graph, train):
 
 
 def main():
-    print(
-        "| Layers | Step | Shardy's ops | Ours | Shardy | Our request | Ratio |\n|---|---|---|---|---|---|---|"
-    )
+    print("| Layers | Step | Shardy's ops | Ours | Shardy | Our request | Ratio |\n|---|---|---|---|---|---|---|")
     with service() as client:
         for _ in range(4):  # every worker imports its modules on its first request
             request_seconds(client, llama("tiny", "megatron", loss=True), True)
@@ -59,16 +57,15 @@ def main():
                 text, their_ops = lowered(layers, train)
                 theirs, ours = [], []
                 for turn in range(REPEATS):  # in turns, each time with sizes that the service has not seen
-                    graph = llama(
-                        pins="megatron", layers=layers, loss=train, sequence=2048 + 8 * turn + layers * 8
-                    )
+                    graph = llama(pins="megatron", layers=layers, loss=train, sequence=2048 + 8 * turn + layers * 8)
                     theirs.append(propagation_seconds(text))
                     seconds, our_ops = request_seconds(client, graph, train)
                     ours.append(seconds)
                 a, b = statistics.median(theirs), statistics.median(ours)
                 step = "training" if train else "forward"
                 print(
-                    f"| {layers} | {step} | {their_ops:,} | {our_ops:,} | {a * 1e3:.0f} ms | {b * 1e3:.0f} ms | {a / b:.1f} |"
+                    f"| {layers} | {step} | {their_ops:,} | {our_ops:,}"
+                    f" | {a * 1e3:.0f} ms | {b * 1e3:.0f} ms | {a / b:.1f} |"
                 )
 
 

@@ -51,9 +51,7 @@ def llama(size="8b", pins="none", *, batch=8, sequence=2048, loss=False, **sizes
 
     def layer(at, x):
         normed = norm(f"{at}.attn_norm", x)
-        q, k, v = (
-            project(f"{at}.{n}", normed, c) for n, c in zip("qkv", (heads, kv_heads, kv_heads), strict=True)
-        )
+        q, k, v = (project(f"{at}.{n}", normed, c) for n, c in zip("qkv", (heads, kv_heads, kv_heads), strict=True))
         q, k = (op(f"{each}_rotated", "fused_rotary_position_embedding", each) for each in (q, k))
         mixed = op(f"{at}.attention", "flash_attention", q, k, v, causal=True)
         merged = op(f"{at}.merged", "reshape", mixed, shape=[0, 0, hidden])

@@ -39,9 +39,7 @@ def main():
     parser.add_argument("config", type=Path)
     parser.add_argument("plan", type=Path)
     parser.add_argument("--steps", type=int, default=3, help="train until this step")
-    parser.add_argument(
-        "--checkpoint", type=Path, help="resume from this folder if it exists, and save to it"
-    )
+    parser.add_argument("--checkpoint", type=Path, help="resume from this folder if it exists, and save to it")
     arguments = parser.parse_args()
 
     plan = json.loads(arguments.plan.read_text())

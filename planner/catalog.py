@@ -28,4 +28,7 @@ def ops() -> list[Document]:
 
 def markdown() -> str:
     rows = (f"| `{op['name']}` | {', '.join(op['inputs'])} | {', '.join(op['attrs'])} |" for op in ops())
-    return "\n".join(["| Op | Inputs | Attributes |", "|---|---|---|", *rows]) + "\n"
+    heading = (
+        "# Table of ops\n\n`planner ops --markdown` writes this page. `[]` marks a list, and `?` an optional input.\n"
+    )
+    return "\n".join([heading, "| Op | Inputs | Attributes |", "|---|---|---|", *rows]) + "\n"

@@ -16,13 +16,9 @@ from rules.errors import PlannerError
 BACKENDS = ("numpy", "torch", "jax")
 
 
-def verify_document(
-    document: Any, *, backend: str = "numpy", model: str | os.PathLike[str] | None = None
-) -> Document:
+def verify_document(document: Any, *, backend: str = "numpy", model: str | os.PathLike[str] | None = None) -> Document:
     if backend not in BACKENDS:
-        raise PlannerError(
-            "bad_option", f"the backend is one of {', '.join(BACKENDS)}, not {backend!r}.", "backend"
-        )
+        raise PlannerError("bad_option", f"the backend is one of {', '.join(BACKENDS)}, not {backend!r}.", "backend")
     with collector_paused():
         plan_spec(document)
     path = None if model is None else Path(model)

@@ -119,8 +119,6 @@ def take(x: Array, index: Array, dim: int) -> Array:
 def pad_with(x: Array, widths: Sequence[Sequence[int]], value: Any = 0) -> Array:
     for dim, (before, after) in enumerate(widths):
         if before or after:
-            ends = [
-                np.full((*x.shape[:dim], n, *x.shape[dim + 1 :]), value, x.dtype) for n in (before, after)
-            ]
+            ends = [np.full((*x.shape[:dim], n, *x.shape[dim + 1 :]), value, x.dtype) for n in (before, after)]
             x = xp.concatenate([ends[0], x, ends[1]], axis=dim)
     return x

@@ -86,7 +86,5 @@ def resolve(
             resolved[name] = _adapter(annotation).validate_python(given[name], context=dims)
         except ValidationError as error:
             cause = error.errors()[0]["msg"].removeprefix("Value error, ")
-            raise PlannerError(
-                "bad_attribute", f"attribute {name!r} is {given[name]!r:.80}: {cause}."
-            ) from None
+            raise PlannerError("bad_attribute", f"attribute {name!r} is {given[name]!r:.80}: {cause}.") from None
     return resolved

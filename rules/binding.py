@@ -80,13 +80,9 @@ def _bind_gradient(
     require(kept >= 0, "it takes the forward inputs, then the outputs' gradients.", "bad_arity")
     forward = bind_op(name, inputs[:kept] or inputs, own, dims, table)
     signature = forward.signature
-    require(
-        kept or signature.affine, "it takes the forward inputs, then the outputs' gradients.", "bad_arity"
-    )
+    require(kept or signature.affine, "it takes the forward inputs, then the outputs' gradients.", "bad_arity")
     wanted = wanted or tuple(i for i, tensor in enumerate(signature.input_types) if tensor.is_float)
-    in_range = set(wanted) <= set(range(len(signature.inputs))) and set(seeded) <= set(
-        range(len(signature.outputs))
-    )
+    in_range = set(wanted) <= set(range(len(signature.inputs))) and set(seeded) <= set(range(len(signature.outputs)))
     require(wanted and in_range, f"{name} has no gradient for these inputs and outputs.")
     for position, given in zip(seeded, inputs[kept:], strict=True):
         refine(signature.output_types[position], given, f"the gradient of output {position}")
@@ -106,7 +102,5 @@ def refine(inferred: TensorType, declared: TensorType, subject: str) -> TensorTy
     """Check a declared shape against the inferred one, keeping what either knows."""
     sizes = [unify(a, b) for a, b in zip(inferred.shape, declared.shape, strict=False)]
     if inferred.rank != declared.rank or None in sizes:
-        raise PlannerError(
-            "shape_mismatch", f"{subject} is given as {declared}, but the op makes it {inferred}."
-        )
+        raise PlannerError("shape_mismatch", f"{subject} is given as {declared}, but the op makes it {inferred}.")
     return inferred._replace(shape=tuple(size for size in sizes if size is not None))

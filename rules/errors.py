@@ -34,7 +34,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or nothing when none is near."""
 
     def shared_ends(choice: str) -> int:
-        return len(commonprefix([word, choice])) + len(commonprefix([word[::-1], choice[::-1]]))
+        return len(commonprefix([word, choice])) + len(commonprefix([word[::-1], choice[::-1]]))  # noqa: RUF071
 
     likely = nlargest(_MOST_COMPARED, sorted(choices), key=shared_ends)
     nearest = get_close_matches(word[:200].lower(), likely, n=1)

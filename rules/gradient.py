@@ -61,9 +61,7 @@ class Gradient:
     def layout(self, strategy: Strategy, carried: Axes = ()) -> Layout:
         """The forward strategy, mirrored. Over the idle axes in `carried`, a pending sum passes."""
         unsummed = self._unsummed()
-        strategy = strategy._replace(
-            splits=tuple(() if f in unsummed else a for f, a in enumerate(strategy.splits))
-        )
+        strategy = strategy._replace(splits=tuple(() if f in unsummed else a for f, a in enumerate(strategy.splits)))
         if strategy.kind != "sum":
             strategy = Strategy(strategy.splits)
         forward = lay_out(self.forward, strategy)

@@ -77,9 +77,7 @@ def parse(notation: str) -> tuple[list[_Dims], list[_Dims], set[str]]:
 
     def operand(text: str) -> _Dims:
         if _DIM.sub("", text).strip() or text.count("...") > 1:
-            raise PlannerError(
-                "bad_signature", f"{text.strip()!r} is not a list of dims, such as `... s (h d!)`."
-            )
+            raise PlannerError("bad_signature", f"{text.strip()!r} is not a list of dims, such as `... s (h d!)`.")
         return [[factor(w) for w in re.findall(rf"\.\.\.|{_NAME}", dim)] for dim in _DIM.findall(text)]
 
     if notation.count("->") != 1:
@@ -97,9 +95,7 @@ def _expand_ellipses(
         start, named = (dims.index(["..."]), len(dims) - 1) if ["..."] in dims else (None, len(dims))
         if tensor.rank < named or (start is None and tensor.rank > named):
             least = "" if start is None else "at least "
-            raise PlannerError(
-                "bad_rank", f"input {position} has shape {tensor}, but needs {least}{named} dims."
-            )
+            raise PlannerError("bad_rank", f"input {position} has shape {tensor}, but needs {least}{named} dims.")
         spans.append(() if start is None else tensor.shape[start : start + tensor.rank - named])
 
     def fill(dims: _Dims, batch: _Dims) -> _Dims:
@@ -123,9 +119,7 @@ def _solve(read: list[_Dims], inputs: Sequence[TensorType], sizes: dict[str, Siz
         unsolved = [name for name in dim if name not in sizes]
         known = product(sizes[name] for name in dim if name in sizes)
         if len(unsolved) > 1:
-            raise PlannerError(
-                "bad_signature", f"nothing gives the size of {unsolved[0]!r}. Add it to `sizes`."
-            )
+            raise PlannerError("bad_signature", f"nothing gives the size of {unsolved[0]!r}. Add it to `sizes`.")
         if not unsolved:
             result = unify(known, size)
         elif len(dim) == 1:
@@ -170,10 +164,7 @@ def aligned(tensor: TensorType, dims: Sequence[str]) -> list[str]:
     """The dims of a tensor that broadcasts against `dims`."""
     if tensor.rank > len(dims):
         raise PlannerError("bad_rank", f"the shape {tensor} has more than {len(dims)} dims.")
-    return [
-        "1" if size == 1 else dim
-        for size, dim in zip(tensor.shape, dims[len(dims) - tensor.rank :], strict=True)
-    ]
+    return ["1" if size == 1 else dim for size, dim in zip(tensor.shape, dims[len(dims) - tensor.rank :], strict=True)]
 
 
 def dim_index(axis: int, rank: int) -> int:

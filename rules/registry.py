@@ -53,9 +53,7 @@ class OpType:
         least = sum(not name.endswith("?") for name in self.inputs)
         most = len(inputs) if any(name.endswith("[]") for name in self.inputs) else len(self.inputs)
         if not least <= len(inputs) <= most:
-            raise PlannerError(
-                "bad_arity", f"it takes ({', '.join(self.inputs)}), but got {len(inputs)} inputs."
-            )
+            raise PlannerError("bad_arity", f"it takes ({', '.join(self.inputs)}), but got {len(inputs)} inputs.")
         return self.rule(*inputs, **{p.name: attrs[name] for name, p in self._rule_takes.items()})
 
     def run(self, arrays: Sequence[Array], attrs: Mapping[str, Any], shard: Shard) -> list[Array]:

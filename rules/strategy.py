@@ -117,9 +117,7 @@ def can_pass(signature: Signature, strategy: Strategy) -> bool:
     if not is_bool[-1] and any(is_bool[i] for _, group in strategy.passes for i in group):
         return False  # True + True is True as bools, and 2 as numbers
     own = lay_out(signature, Strategy(strategy.splits)).outputs
-    return strategy.kind in ("sum", "avg") and all(
-        not out.partial or out.kind == strategy.kind for out in own
-    )
+    return strategy.kind in ("sum", "avg") and all(not out.partial or out.kind == strategy.kind for out in own)
 
 
 def passing(signature: Signature, inputs: Sequence[Placement], lift: bool = False) -> list[Strategy]:
@@ -134,14 +132,10 @@ def passing(signature: Signature, inputs: Sequence[Placement], lift: bool = Fals
     choices = []
     for axis in sorted({axis for placement in pending for axis in placement.partial}):
         holders = {i for i, p in enumerate(inputs) if axis in p.partial and p.kind == kind}
-        groups = [
-            g for g in signature.linear if len(holders & set(g)) >= (min(2, len(g)) if lift else len(g))
-        ]
+        groups = [g for g in signature.linear if len(holders & set(g)) >= (min(2, len(g)) if lift else len(g))]
         choices.append([*(((axis, group),) for group in groups), ()])
     passes = (sum(choice, ()) for choice in product(*choices))
-    return [
-        Strategy((), each, kind) if each else Strategy(()) for each in sorted(passes, key=len, reverse=True)
-    ]
+    return [Strategy((), each, kind) if each else Strategy(()) for each in sorted(passes, key=len, reverse=True)]
 
 
 def strategies(signature: Signature, mesh: Mesh, groups: Sequence[tuple[int, ...]]) -> Iterator[Strategy]:

@@ -70,8 +70,7 @@ def parse_shape(sizes: Sequence[int | str], dims: Mapping[str, int]) -> Shape:
     checked_shape([1] * len(sizes))  # the rank, before any time goes into the sizes
     parsed = [parse_size(size, dims) if isinstance(size, str) else size for size in sizes]
     return checked_shape(
-        UNKNOWN if size == -1 and given in (-1, "-1") else size
-        for size, given in zip(parsed, sizes, strict=True)
+        UNKNOWN if size == -1 and given in (-1, "-1") else size for size, given in zip(parsed, sizes, strict=True)
     )
 
 
@@ -80,9 +79,7 @@ def checked_shape(sizes: Iterable[Size]) -> Shape:
     if len(shape) > MAX_RANK:
         raise PlannerError("too_large", f"the rank is {len(shape)}, and the limit is {MAX_RANK}.")
     if any(isinstance(size, int) and not 0 <= size <= MAX_SIZE for size in shape):
-        raise PlannerError(
-            "bad_shape", f"the shape {list(shape)} has a size that is negative or above 2**48."
-        )
+        raise PlannerError("bad_shape", f"the shape {list(shape)} has a size that is negative or above 2**48.")
     if elements(shape) > MAX_ELEMENTS:  # costs must stay within a float's range
         raise PlannerError("too_large", f"the shape {list(shape)} is past the limit of 2**100 elements.")
     return shape

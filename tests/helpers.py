@@ -67,9 +67,7 @@ def run_cli(*arguments, **options):
 
 def placement_of(fields, mesh):
     mapping = fields["dims_mapping"]
-    return parse_pin(
-        mapping, fields.get("partial", []), fields.get("partial_type"), len(mapping), mesh
-    ).placement
+    return parse_pin(mapping, fields.get("partial", []), fields.get("partial_type"), len(mapping), mesh).placement
 
 
 def sample_run(bound):
@@ -106,9 +104,7 @@ def placements(draw, rank, axes, kinds=("sum",)):
 
 
 @st.composite
-def random_graphs(
-    draw, ops=(1, 8), meshes=([2], [3], [2, 2], [2, 3], [1, 2], [2, 2, 2]), sizes=(4, 5, 6), pins=True
-):
+def random_graphs(draw, ops=(1, 8), meshes=([2], [3], [2, 2], [2, 3], [1, 2], [2, 2, 2]), sizes=(4, 5, 6), pins=True):
     """Graphs of square matrices, so that any op can read any tensors."""
     mesh, size = draw(st.sampled_from(meshes)), draw(st.sampled_from(sizes))
     names, tensors, nodes = ["x", "w"], [tensor("x", [size, size]), parameter("w", [size, size])], []

@@ -44,9 +44,7 @@ def runnable(document: Document, verdict: Verdict) -> tuple[Document, Plan] | No
         )
         raise PlannerError("too_large", message, "backend")
     for node in (node for node in graph.nodes if not node.op.op_type.kernel):
-        message = (
-            f"op {node.name!r} ({node.type}) has no kernel, so no backend can run it. Use --backend numpy."
-        )
+        message = f"op {node.name!r} ({node.type}) has no kernel, so no backend can run it. Use --backend numpy."
         raise PlannerError("no_kernel", message, node.name)
     shapes = {tensor.name: {"shape": list(static_shape(tensor))} for tensor in graph.sources}
     tensors = [listed | shapes.get(listed["name"], {}) for listed in document["tensors"]]
@@ -58,18 +56,13 @@ def results_of(plan: Plan) -> list[Tensor]:
     return [*plan.graph.outputs, *gradients(plan).values()]
 
 
-def relative_errors(
-    found: Mapping[str, Array], expected: Mapping[str, Array], noise: float
-) -> dict[str, float]:
+def relative_errors(found: Mapping[str, Array], expected: Mapping[str, Array], noise: float) -> dict[str, float]:
     """For each tensor, its largest difference over its largest entry.
 
     Some gradients, like that of a key's bias, are zero but for rounding. So no gradient's scale is taken
     to be below `noise` times the largest gradient's.
     """
-    wanted = {
-        name: np.asarray(value, complex if np.iscomplexobj(value) else float)
-        for name, value in expected.items()
-    }
+    wanted = {name: np.asarray(value, complex if np.iscomplexobj(value) else float) for name, value in expected.items()}
     scales = {name: float(np.abs(x[np.isfinite(x)]).max(initial=0)) for name, x in wanted.items()}
     floor = noise * max((scale for name, scale in scales.items() if name.endswith("@GRAD")), default=0)
     errors = {}
@@ -88,9 +81,7 @@ def judge_values(verdict: Verdict, errors: Mapping[str, float], tolerance: float
     for name, error in errors.items():
         if error > tolerance:
             code = "wrong_gradient" if name.endswith("@GRAD") else "wrong_output"
-            message = (
-                f"{name!r} is off by {error:.2g} relative against {against}; the limit is {tolerance:g}."
-            )
+            message = f"{name!r} is off by {error:.2g} relative against {against}; the limit is {tolerance:g}."
             verdict.failures.append(Notice(code, message, name))
     count = sum(name.endswith("@GRAD") for name in errors)
     verdict.notes.append(
@@ -104,9 +95,7 @@ def predicted(plan: Plan) -> list[Collective]:
     return [
         (step.collective, Change(start, step, plan.graph.mesh).bytes_sent(reshard.tensor.type))
         for reshard in plan.reshards
-        for start, step in zip(
-            (reshard.source, *(step.to for step in reshard.steps)), reshard.steps, strict=False
-        )
+        for start, step in zip((reshard.source, *(step.to for step in reshard.steps)), reshard.steps, strict=False)
         if step.collective not in LOCAL
     ]
 

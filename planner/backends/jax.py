@@ -31,9 +31,7 @@ from rules.arrays import Array, computing_with, storage
 from rules.placement import Placement
 
 _TOLERANCE = 1e-8
-_COLLECTIVES = re.compile(
-    r" (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
-)
+_COLLECTIVES = re.compile(r" (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.ConcretizationTypeError,
@@ -103,15 +101,10 @@ def _run(document: Document, given: Mapping[str, Array], _rank: int, _folder: Pa
     plan = read_plan(document)
     tracer = _Tracer(plan)
     whole = NamedSharding(tracer.mesh, PartitionSpec())
-    sources = [
-        jax.device_put(given[t.name], tracer.sharding(t, plan.held[t]) or whole) for t in plan.graph.sources
-    ]
+    sources = [jax.device_put(given[t.name], tracer.sharding(t, plan.held[t]) or whole) for t in plan.graph.sources]
     compiled = jax.jit(tracer.step).lower(sources).compile()
     found = dict(zip(comparison.results_of(plan), compiled(sources), strict=True))
-    kinds = [
-        name.replace("-", "_").removeprefix("collective_")
-        for name in _COLLECTIVES.findall(compiled.as_text())
-    ]
+    kinds = [name.replace("-", "_").removeprefix("collective_") for name in _COLLECTIVES.findall(compiled.as_text())]
     return {t.name: np.asarray(x) for t, x in found.items()}, kinds, list(tracer.uneven), list(tracer.on_host)
 
 
@@ -135,28 +128,20 @@ def verify(document: Document, model: Path | None) -> Verdict:
     # JAX fixes its devices when it starts, so it gets a process of its own.
     settings = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1", "JAX_NUM_CPU_DEVICES": str(graph.mesh.devices)}
     try:
-        ((found, kinds, uneven, on_host),) = run_ranks(
-            partial(_run, document, given), 1, environment=settings
-        )
+        ((found, kinds, uneven, on_host),) = run_ranks(partial(_run, document, given), 1, environment=settings)
     except RankFailure as failure:
         verdict.failures.append(Notice(*failure.args))
         return verdict
-    verdict.notes.append(
-        f"Ran under jit on {graph.mesh.devices} host devices in float64, with jax {jax.__version__}."
-    )
+    verdict.notes.append(f"Ran under jit on {graph.mesh.devices} host devices in float64, with jax {jax.__version__}.")
     expected = evaluate(document, given)
     errors = comparison.relative_errors(found, {name: expected[name] for name in found}, noise=1e-4)
     comparison.judge_values(verdict, errors, _TOLERANCE, "the unsharded graph")
     if original:
         outputs = original.run({tensor.name: given[tensor.name] for tensor in given_tensors(graph, "input")})
-        verdict.failures += check_outputs(
-            graph, {tensor: found[tensor.name] for tensor in graph.outputs}, outputs
-        )
+        verdict.failures += check_outputs(graph, {tensor: found[tensor.name] for tensor in graph.outputs}, outputs)
         verdict.notes.append("Used the model file's weights, and compared the outputs with its own.")
     verdict.unchecked += _unchecked(uneven, on_host)
     rows = comparison.collective_rows(comparison.predicted(plan), ((kind, 0) for kind in kinds))
     verdict.collectives = [{key: row[key] for key in ("collective", "predicted", "observed")} for row in rows]
-    verdict.notes.append(
-        "XLA chooses and merges its own collectives, so their counts are shown but not judged."
-    )
+    verdict.notes.append("XLA chooses and merges its own collectives, so their counts are shown but not judged.")
     return verdict

@@ -96,13 +96,9 @@ class Schedule:
         for action in self.actions:
             require(self.reads(action))
             present.update(self.writes(action))
-        require(
-            (tensor, self.plan.held[tensor]) for tensor in (*graph.outputs, *gradients(self.plan).values())
-        )
+        require((tensor, self.plan.held[tensor]) for tensor in (*graph.outputs, *gradients(self.plan).values()))
 
-    def _with_lifetimes(
-        self, actions: Sequence[Action], results: set[Copy]
-    ) -> tuple[list[Instruction], set[Copy]]:
+    def _with_lifetimes(self, actions: Sequence[Action], results: set[Copy]) -> tuple[list[Instruction], set[Copy]]:
         """The instructions, and the copies that they need to start with."""
         live, instructions = set(results), []
         for action in reversed(actions):

@@ -13,14 +13,10 @@ app = typer.Typer()
 
 @app.command()
 def calibrate(
-    logs: Annotated[
-        list[str], typer.Argument(metavar="LOG...", help="What nccl-tests printed, or - for stdin.")
-    ],
+    logs: Annotated[list[str], typer.Argument(metavar="LOG...", help="What nccl-tests printed, or - for stdin.")],
     cluster: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME|FILE", help="The cluster to start from; by default, the logs' GPU's preset."
-        ),
+        typer.Option(metavar="NAME|FILE", help="The cluster to start from; by default, the logs' GPU's preset."),
     ] = None,
     output: Output = None,
 ) -> None:
@@ -32,11 +28,7 @@ def calibrate(
 
     runs = []
     for log in logs:
-        runs += (
-            read_runs(sys.stdin.buffer.read(), "standard input")
-            if log == "-"
-            else read_runs(read_bytes(log), log)
-        )
+        runs += read_runs(sys.stdin.buffer.read(), "standard input") if log == "-" else read_runs(read_bytes(log), log)
     fitted = calibration.calibrate(runs, local_options(Options, {"cluster": cluster}).cluster)
     deliver(json.dumps(fitted.model_dump(), indent=2) + "\n", output)
     print(*map(plain, calibration.review(fitted, runs)), sep="\n", file=sys.stderr)

@@ -18,9 +18,7 @@ _UNCHECKED_SHOWN = 10
 @app.command()
 def verify(
     plan: PlanFile,
-    backend: Annotated[
-        str, typer.Option(metavar="numpy|torch|jax", help="Simulated devices, or real ones.")
-    ] = "numpy",
+    backend: Annotated[str, typer.Option(metavar="numpy|torch|jax", help="Simulated devices, or real ones.")] = "numpy",
     model: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also hold the plan against this .onnx or .pt2 file.")
     ] = None,
@@ -50,9 +48,7 @@ def verify(
         ):
             for notice in notices:
                 out.print(f"{label}: {plain(notice['message'])}", style=style, soft_wrap=True)
-        passed = (
-            f"No fault found, with {len(unchecked):,} unchecked." if unchecked else "OK: the plan is right."
-        )
+        passed = f"No fault found, with {len(unchecked):,} unchecked." if unchecked else "OK: the plan is right."
         out.print(passed if verdict["ok"] else "The plan is wrong.", style="bold")
     raise typer.Exit(0 if verdict["ok"] else 1)
 

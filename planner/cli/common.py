@@ -11,9 +11,7 @@ if TYPE_CHECKING:
 
 Model = Annotated[
     str,
-    typer.Argument(
-        metavar="MODEL", help="A graph, a plan, an .onnx or .pt2 file, a config.json, or - for stdin."
-    ),
+    typer.Argument(metavar="MODEL", help="A graph, a plan, an .onnx or .pt2 file, a config.json, or - for stdin."),
 ]
 PlanFile = Annotated[str, typer.Argument(metavar="PLAN", help="A plan file, or - for stdin.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the result here.")]
@@ -28,9 +26,7 @@ def read_model(source: str, *, train: bool = False) -> dict[str, Any]:
     if source != "-":
         return load(source, train=train)
     document = parse_json(sys.stdin.buffer.read(), "standard input")
-    return load(
-        document if isinstance(document, dict) else [document], train=train
-    )  # a JSON string is no path
+    return load(document if isinstance(document, dict) else [document], train=train)  # a JSON string is no path
 
 
 def deliver(text: str, output: Path | None) -> None:

@@ -19,12 +19,10 @@ Pin = Annotated[
     typer.Option(
         "--pin",
         metavar="GLOB=DIMS",
-        help="Pin tensors, as in 'x=dp,_,tp': _ is not split, ? is open, dp+tp is both, and a last ... is _ for the rest.",
+        help="Pin tensors, as in 'x=dp,_,tp': _ is not split, ? is open, dp+tp is both, ... is _ for the rest.",
     ),
 ]
-Dim = Annotated[
-    list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="The value of a symbolic size.")
-]
+Dim = Annotated[list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="The value of a symbolic size.")]
 Cluster = Annotated[
     str | None, typer.Option("--cluster", metavar="NAME|FILE", help="A preset, h100 by default, or a file.")
 ]
@@ -32,13 +30,9 @@ Train = Annotated[bool, typer.Option("--train", help="Plan a training step.")]
 Optimizer = Annotated[str, typer.Option("--optimizer", metavar="adamw|sgd|none", help="With --train.")]
 Recompute = Annotated[
     str,
-    typer.Option(
-        "--recompute", metavar="none|full|auto", help="Recompute repeated blocks in the backward pass."
-    ),
+    typer.Option("--recompute", metavar="none|full|auto", help="Recompute repeated blocks in the backward pass."),
 ]
-Strict = Annotated[
-    bool, typer.Option("--strict", help="Refuse an op with no rule, rather than run it replicated.")
-]
+Strict = Annotated[bool, typer.Option("--strict", help="Refuse an op with no rule, rather than run it replicated.")]
 
 
 def _plan(
@@ -124,9 +118,7 @@ def _progress(meshes: Sequence[Any]) -> Iterable[Any]:
     from rich.progress import track
 
     err = console(stderr=True)
-    return track(
-        meshes, "Trying meshes", console=err, transient=True, disable=not err.is_terminal or len(meshes) < 2
-    )
+    return track(meshes, "Trying meshes", console=err, transient=True, disable=not err.is_terminal or len(meshes) < 2)
 
 
 @app.command()

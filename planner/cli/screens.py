@@ -46,10 +46,7 @@ def _columns(rows: Sequence[Sequence[Any]], align: str, indent: str = "") -> lis
     """`align` has `<` or `>` for each column."""
     cells = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    padded = (
-        [f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)]
-        for row in cells
-    )
+    padded = ([f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)] for row in cells)
     return [indent + "  ".join(row).rstrip() for row in padded]
 
 
@@ -92,15 +89,9 @@ def overview(found: Document) -> Lines:
         f"  Step    {_time(step)}: compute {_time(summary['compute_time_us'])},"
         f" communication {_time(summary['comm_time_us'])}"
         + f" ({_time(hidden)} of it hidden)" * (hidden > 0.001)
-        + (
-            f"; the search's lower bound is {_time(summary['lower_bound_us'])}"
-            if "lower_bound_us" in summary
-            else ""
-        )
+        + (f"; the search's lower bound is {_time(summary['lower_bound_us'])}" if "lower_bound_us" in summary else "")
     )
-    yield f"  Memory  {_size(memory['peak'])} of {_size(found['budget'])} at the peak" + f": {parts}" * bool(
-        parts
-    )
+    yield f"  Memory  {_size(memory['peak'])} of {_size(found['budget'])} at the peak" + f": {parts}" * bool(parts)
     times = [
         [row["name"], f"{row['count']:,}", _time(row["time_us"]), f"{row['time_us'] / (step or 1):.0%}"]
         for row in found["time"]
@@ -141,9 +132,7 @@ def _parts(found: Document) -> Lines:
         [row["label"], row["shape"], row["placement"], _size(row["bytes"]), row["role"]]
         for row in _largest(found["weights"], 24, "bytes")
     ]
-    yield from _table(
-        ["Weights", "shape", "placement", "a device", "role"], "<<<><", weights, len(found["weights"])
-    )
+    yield from _table(["Weights", "shape", "placement", "a device", "role"], "<<<><", weights, len(found["weights"]))
     yield from _reshards("Reshards", found["reshards"], 20)
 
 
@@ -183,9 +172,7 @@ def _details(found: Document) -> Lines:
     for tensor in found["tensors"]:
         yield from (
             "",
-            _Heading(
-                f"Tensor {tensor['name']}: {tensor['dtype']} {tensor['shape']}, placed {tensor['placement']}"
-            ),
+            _Heading(f"Tensor {tensor['name']}: {tensor['dtype']} {tensor['shape']}, placed {tensor['placement']}"),
         )
         yield (
             f"  A device holds {tensor['local_shape']}, {_size(tensor['bytes'])}."
@@ -240,9 +227,7 @@ def changes(found: Document) -> Lines:
         [
             name,
             *(
-                f"{each['count']:,} ({_size(each['bytes'])}, {_time(each['time_us'])})"
-                if each["count"]
-                else "none"
+                f"{each['count']:,} ({_size(each['bytes'])}, {_time(each['time_us'])})" if each["count"] else "none"
                 for each in pair.values()
             ),
         ]

@@ -11,9 +11,7 @@ app = typer.Typer()
 
 @app.command()
 def serve(
-    host: Annotated[
-        str, typer.Option(envvar="PLANNER_HOST", help="0.0.0.0 lets other machines in.")
-    ] = "127.0.0.1",
+    host: Annotated[str, typer.Option(envvar="PLANNER_HOST", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(envvar="PLANNER_PORT", min=0, max=65535)] = 8000,
 ) -> None:
     """Run the HTTP service and its web page."""

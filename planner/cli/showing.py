@@ -37,9 +37,7 @@ def diff(
     after: Annotated[str, typer.Argument(metavar="B", help="The new plan.")],
     fail_over: Annotated[
         str | None,
-        typer.Option(
-            metavar="PERCENT", help="Exit 1 if B's step time or peak memory is over A's by more, as in 5%."
-        ),
+        typer.Option(metavar="PERCENT", help="Exit 1 if B's step time or peak memory is over A's by more, as in 5%."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

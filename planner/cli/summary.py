@@ -40,9 +40,7 @@ def show_summary(plan: dict[str, Any]) -> None:
     mesh = Mesh(tuple(plan["mesh"]["shape"]), tuple(plan["mesh"].get("dim_names", ())))
     kind = "training step" if plan["options"]["train"] else "forward pass"
     collectives = ", ".join(f"{count} {name}" for name, count in summary["collectives"].items())
-    parts = ", ".join(
-        f"{name} {format_bytes(size)}" for name, size in memory.items() if size and name != "peak"
-    )
+    parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in memory.items() if size and name != "peak")
     lines = {
         "Plan": f"{kind} of {len(plan['ops']):,} ops on {mesh.devices:,} x {plan['cluster']['name']} (mesh {mesh})",
         "Step time": f"{format_us(summary['step_time_us'])}: compute {format_us(summary['compute_time_us'])},"
@@ -74,9 +72,7 @@ def show_summary(plan: dict[str, Any]) -> None:
     alike = defaultdict(list)
     for reshard in plan["reshards"]:
         if steps := [step for step in reshard["steps"] if step["time_us"]]:
-            route = ", ".join(
-                f"{s['collective']} over {'+'.join(map(mesh.name, s['mesh_dims']))}" for s in steps
-            )
+            route = ", ".join(f"{s['collective']} over {'+'.join(map(mesh.name, s['mesh_dims']))}" for s in steps)
             alike[route, sum(s["bytes"] for s in steps), sum(s["time_us"] for s in steps)].append(reshard)
     costliest = sorted(alike.items(), key=lambda item: -item[0][2] * len(item[1]))[:_ROWS]
     rows = [
@@ -88,9 +84,7 @@ def show_summary(plan: dict[str, Any]) -> None:
         ]
         for (route, size, time), each in costliest
     ]
-    tables += [table("Costliest reshards", ["what", "sent", "time", "why (the first of them)"], rows)] * bool(
-        rows
-    )
+    tables += [table("Costliest reshards", ["what", "sent", "time", "why (the first of them)"], rows)] * bool(rows)
     for title, key in (("Meshes", "meshes"), ("Hand layouts under the same cost model", "layouts")):
         rows = [
             [

@@ -79,9 +79,7 @@ def review(cluster: Cluster, runs: Sequence[Run]) -> list[str]:
     lines = []
     for section in _SECTIONS:
         found = errors(cluster, [t for run in runs for t in run.timings if t.section == section])
-        fitted = (
-            found and f"{len(found)} timings, median error {np.median(found):.1%}, worst {max(found):.0%}"
-        )
+        fitted = found and f"{len(found)} timings, median error {np.median(found):.1%}, worst {max(found):.0%}"
         lines.append(f"{section}: {fitted or 'no run used it, so it keeps its figures'}.")
         if found and np.median(found) > _POOR:
             lines.append("warning: that is a poor fit. Check that all runs are of one idle, healthy cluster.")
@@ -131,16 +129,12 @@ def _solve(
     ranges: Mapping[str, Any] = type(link).model_json_schema()["properties"]
     low = [ranges[name]["minimum"] or _FLOOR for name in names]
     high = [most_efficiency if name == "efficiency" else ranges[name]["maximum"] for name in names]
-    start = np.log(
-        np.clip([getattr(link, name) for name in names], np.multiply(low, 1.01), np.divide(high, 1.01))
-    )
+    start = np.log(np.clip([getattr(link, name) for name in names], np.multiply(low, 1.01), np.divide(high, 1.01)))
 
     def residuals(logarithms: Any) -> list[float]:
         constants = dict(zip(names, np.exp(logarithms).tolist(), strict=True))
         trial = cluster.model_copy(update={section: link.model_copy(update=constants)})
-        misses = [
-            math.log(t.predicted_us(trial) / t.time_us) / (1 if t.bytes >= LARGE else 2) for t in timings
-        ]
+        misses = [math.log(t.predicted_us(trial) / t.time_us) / (1 if t.bytes >= LARGE else 2) for t in timings]
         return [*misses, *(_PRIOR * (logarithms - start))]
 
     bounds = (np.log(low), np.log(high))

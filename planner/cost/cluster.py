@@ -45,9 +45,7 @@ class Link(_Figures):
     """
 
     latency_us: float = Field(default=10.0, ge=0.01, le=1e5, description="For each doubling of the group.")
-    ramp_us: float = Field(
-        default=2.5, ge=0, le=1e5, description="The larger, the later full speed is reached."
-    )
+    ramp_us: float = Field(default=2.5, ge=0, le=1e5, description="The larger, the later full speed is reached.")
     efficiency: float = Field(default=0.95, ge=0.001, le=1)
     all_to_all_gain: float = Field(default=1.0, ge=0.6, le=1.5)
 
@@ -56,12 +54,8 @@ class NodeLink(Link):
     latency_us: float = Field(default=3.5, ge=0.01, le=1e5)
     ramp_us: float = Field(default=15.0, ge=0, le=1e5)
     efficiency: float = Field(default=0.9, ge=0.001, le=1)
-    small_group_loss: float = Field(
-        default=0.6, ge=0, le=0.95, description="Over n, the share that n devices lose."
-    )
-    switch_gain: float = Field(
-        default=1.0, ge=1, le=1.5, description="Of an all_reduce that the switch adds up."
-    )
+    small_group_loss: float = Field(default=0.6, ge=0, le=0.95, description="Over n, the share that n devices lose.")
+    switch_gain: float = Field(default=1.0, ge=1, le=1.5, description="Of an all_reduce that the switch adds up.")
 
 
 class Cluster(_Figures):

@@ -24,16 +24,12 @@ class Move(NamedTuple):
 
 
 @lru_cache(maxsize=8192)
-def moves(
-    start: Placement, shape: tuple[int, ...], axes: Axes, dims: tuple[int, ...], kind: str
-) -> list[Move]:
+def moves(start: Placement, shape: tuple[int, ...], axes: Axes, dims: tuple[int, ...], kind: str) -> list[Move]:
     """Those that use only these `axes` of a mesh of this `shape`, split only `dims`, and leave only `kind` pending."""
     found = []
 
     def grown(placement: Placement, dim: int, more: Axes) -> Placement:
-        return placement.with_dims(
-            (*placement.dims[:dim], placement.dims[dim] + more, *placement.dims[dim + 1 :])
-        )
+        return placement.with_dims((*placement.dims[:dim], placement.dims[dim] + more, *placement.dims[dim + 1 :]))
 
     for axis in axes:
         if axis not in start.axes:
@@ -45,10 +41,7 @@ def moves(
             gathered = start.without(minor)
             found.append(Move("all_gather", minor, gathered, start))
             others = (other for other in dims if other != dim)
-            found += [
-                Move("all_to_all", minor, grown(gathered, to, minor), grown(start, to, minor))
-                for to in others
-            ]
+            found += [Move("all_to_all", minor, grown(gathered, to, minor), grown(start, to, minor)) for to in others]
     pending = [axis for axis in start.partial if axis in axes]
     for group in (group for size in range(len(pending)) for group in combinations(pending, size + 1)):
         reduced = start.without(group)
@@ -57,10 +50,7 @@ def moves(
         found += [Move("reduce_scatter", order, to, to) for order, to in scattered]
     for to in dict.fromkeys(_rearranged(start, Mesh(shape), axes)):
         changed = {
-            a
-            for old, new in zip(start.dims, to.dims, strict=True)
-            for a in (*old, *new)
-            if a not in common(old, new)
+            a for old, new in zip(start.dims, to.dims, strict=True) for a in (*old, *new) if a not in common(old, new)
         }
         found += [Move("permute", tuple(sorted(changed)), to, start)] if changed else []
     return found

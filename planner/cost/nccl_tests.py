@@ -34,9 +34,7 @@ _COLLECTIVES = {
     "sendrecv": "permute",
 }
 _UNUSED = ("alltoallv", "broadcast", "hypercube", "gather", "scatter", "reduce")
-_NAME = (
-    "(?<![a-z])(all.?reduce|all.?gather|reduce.?scatter|all.?to.?allv?|send.?recv|" + "|".join(_UNUSED) + ")"
-)
+_NAME = "(?<![a-z])(all.?reduce|all.?gather|reduce.?scatter|all.?to.?allv?|send.?recv|" + "|".join(_UNUSED) + ")"
 
 
 class _Device(NamedTuple):
@@ -62,9 +60,7 @@ def read_runs(data: bytes, source: str) -> list[Run]:
     text = data.decode(json.detect_encoding(data), errors="replace")
     tables = [table for table in _tables(_NOISE.sub("", text), source) if table.rows]
     if not tables:
-        raise _refusal(
-            source, "there are no nccl-tests results. Save all the text that all_reduce_perf prints."
-        )
+        raise _refusal(source, "there are no nccl-tests results. Save all the text that all_reduce_perf prints.")
     named = _program(PurePath(source).name, "") if len(tables) == 1 else None
     return [_run(table, named) for table in tables if table.program not in _UNUSED]
 
@@ -109,24 +105,17 @@ def _adds_up(row: re.Match[str]) -> bool:
 def _run(table: _Table, file_name: str | None) -> Run:
     ranks = sorted(device.rank for device in table.devices)
     if not ranks or len(set(ranks)) != ranks[-1] + 1:
-        raise _refusal(
-            table.where, "the list under `# Using devices` is missing or cut. Save the whole output."
-        )
+        raise _refusal(table.where, "the list under `# Using devices` is missing or cut. Save the whole output.")
     if len(set(ranks)) < len(ranks):
-        message = (
-            "a rank occurs twice, so the processes ran apart. Build nccl-tests with MPI=1 and run it again."
-        )
+        message = "a rank occurs twice, so the processes ran apart. Build nccl-tests with MPI=1 and run it again."
         raise _refusal(table.where, message)
     hosts = Counter(device.host for device in table.devices if device.group == table.devices[0].group)
     devices = hosts.total()
     if devices == 1:
-        raise _refusal(
-            table.where, "it ran on one device, which sends nothing. Run it with -g 8, or under MPI."
-        )
+        raise _refusal(table.where, "it ran on one device, which sends nothing. Run it with -g 8, or under MPI.")
     collective = _collective(table, devices, table.program or file_name)
     timings = [
-        Timing(collective, devices, min(hosts.values()), int(row["size"]), float(row["time"]))
-        for row in table.rows
+        Timing(collective, devices, min(hosts.values()), int(row["size"]), float(row["time"])) for row in table.rows
     ]
     most = max(Counter(device.host for device in table.devices).values())
     return Run(table.devices[0].model, most, timings)

@@ -42,9 +42,7 @@ class Router:
         self.axes = tuple(axis for axis, size in enumerate(self.mesh.shape) if size > 1)
         self._trivial = [axis for axis, size in enumerate(self.mesh.shape) if size == 1]
         self._time_us = cache(network.time_us)
-        self.local_bytes: Callable[[TensorType, Placement], int] = cache(
-            lambda t, p: p.local_bytes(t, self.mesh)
-        )
+        self.local_bytes: Callable[[TensorType, Placement], int] = cache(lambda t, p: p.local_bytes(t, self.mesh))
         self.route: Callable[[TensorType, Placement, Placement], Route] = cache(self._route)
 
     def effective(self, placement: Placement) -> Placement:
@@ -61,9 +59,7 @@ class Router:
             dims = zip(tensor.shape, start.dims, to.dims, strict=True)
             if not all(old == new or divides(self.mesh.size(old), length) for length, old, new in dims):
                 return None  # uneven pieces differ with the order of the axes
-        sent = {"permute": size, "all_reduce": 2 * size * (peers - 1) // peers}.get(
-            collective, size * (peers - 1)
-        )
+        sent = {"permute": size, "all_reduce": 2 * size * (peers - 1) // peers}.get(collective, size * (peers - 1))
         return Step(collective, axes, to, sent, self._time_us(collective, axes, sent))
 
     def waypoint_dims(self, tensor: TensorType) -> set[int]:
@@ -94,21 +90,14 @@ class Router:
                 return steps
             for move in self._moves(tensor, here, source, target) if cost == best[here] else ():
                 step = self.step(tensor, here, move)
-                if (
-                    step
-                    and (total := cost + step.time_us + _PER_STEP_US) < best.get(step.to, float("inf")) - 1e-9
-                ):
+                if step and (total := cost + step.time_us + _PER_STEP_US) < best.get(step.to, float("inf")) - 1e-9:
                     best[step.to] = total
                     heapq.heappush(queue, (total, next(arrival), step.to, (*steps, step)))
 
-    def _moves(
-        self, tensor: TensorType, here: Placement, source: Placement, target: Placement
-    ) -> Iterator[Move]:
+    def _moves(self, tensor: TensorType, here: Placement, source: Placement, target: Placement) -> Iterator[Move]:
         dims = {dim for end in (source, target) for dim, axes in enumerate(end.dims) if axes}
         exhaustive = len(self.axes) <= EXHAUSTIVE_AXES
-        settled = {
-            axis for own, goal in zip(here.dims, target.dims, strict=True) for axis in common(own, goal)
-        }
+        settled = {axis for own, goal in zip(here.dims, target.dims, strict=True) for axis in common(own, goal)}
         if exhaustive:
             axes, dims = self.axes, dims | self.waypoint_dims(tensor)
         else:

@@ -23,13 +23,9 @@ def fewest_on_a_node(mesh: Mesh, axes: Axes, per_node: int) -> int:
             shortened = min(size, 2 * period + size % period)  # whole periods only repeat the pattern
             members = [step * stride + member for step in range(shortened) for member in members]
         else:
-            starts = {
-                (start + step * stride) % per_node for start in starts for step in range(min(size, period))
-            }
+            starts = {(start + step * stride) % per_node for start in starts for step in range(min(size, period))}
         stride *= size
-    return min(
-        min(Counter([(start + member) // per_node for member in members]).values()) for start in starts
-    )
+    return min(min(Counter([(start + member) // per_node for member in members]).values()) for start in starts)
 
 
 def _real_axes(mesh: Mesh) -> list[int]:

@@ -19,8 +19,6 @@ TARGETS: dict[str, Callable[[Plan], Export]] = {
 
 def export(document: Any, target: str) -> Export:
     if target not in TARGETS:
-        message = (
-            f"there is no target {target!r}.{suggest(target, TARGETS)} The targets are {', '.join(TARGETS)}."
-        )
+        message = f"there is no target {target!r}.{suggest(target, TARGETS)} The targets are {', '.join(TARGETS)}."
         raise PlannerError("bad_option", message, "to")
     return TARGETS[target](read_plan(document))

@@ -45,16 +45,10 @@ def _pattern(name: str) -> str:
 
 def _tensor_parallel_axis(plan: Plan) -> int:
     mesh = plan.graph.mesh
-    used = {
-        axis for tensor in plan.graph.parameters for axis in plan.held[tensor].axes if mesh.shape[axis] > 1
-    }
+    used = {axis for tensor in plan.graph.parameters for axis in plan.held[tensor].axes if mesh.shape[axis] > 1}
     if "tp" in mesh.dim_names or len(used) == 1:
         return mesh.axis("tp") if "tp" in mesh.dim_names else used.pop()
-    cause = (
-        "several mesh dims split parameters. Name the tensor-parallel one `tp`"
-        if used
-        else "no parameter is split"
-    )
+    cause = "several mesh dims split parameters. Name the tensor-parallel one `tp`" if used else "no parameter is split"
     raise PlannerError("inexpressible", f"the plan has no tp_plan: {cause}.", "mesh")
 
 
@@ -72,15 +66,9 @@ class _Styles:
     def _layer(self, node: Node) -> _Layer | None:
         transposed = node.op.attrs.get("transpose_y") or node.op.attrs.get("transpose_weight")
         kind = "embedding" if node.type == "embedding" else "linear" if transposed else None
-        if (
-            not kind
-            or node.inputs[1].role != "parameter"
-            or (dim := self.dim(self.plan.held[node.inputs[1]])) is None
-        ):
+        if not kind or node.inputs[1].role != "parameter" or (dim := self.dim(self.plan.held[node.inputs[1]])) is None:
             return None
-        paths = [
-            name.removesuffix(".weight") for name in self.names(node.inputs[1]) if name.endswith(".weight")
-        ]
+        paths = [name.removesuffix(".weight") for name in self.names(node.inputs[1]) if name.endswith(".weight")]
         path = node.module if node.module is not None else paths[0] if len(paths) == 1 else None
         return _Layer(path, kind, dim) if path in paths and path else None
 
@@ -106,9 +94,7 @@ class _Styles:
                     )
             # A whole activation that meets pieces would get only this rank's share of its gradient.
             whole = [tensor for tensor, placement in touched if self.dim(placement) is None]
-            faulty.update(
-                [node] * any(each.producer and each.from_input and each.from_parameter for each in whole)
-            )
+            faulty.update([node] * any(each.producer and each.from_input and each.from_parameter for each in whole))
         for tensor in (each for each in links if isinstance(each, Tensor)):
             faulty.update([tensor] * (tensor.producer not in links[tensor]))
         regions = nx.connected_components(links)
@@ -119,9 +105,7 @@ class _Styles:
         for node, (path, kind, dim) in self.layers.items():
             styles[path].add(_STYLES[kind, dim, node in self.local])
         inside = (node for node in self.nodes if node in self.local and node not in self.layers)
-        shared = {
-            source for node in inside for _, tensor in node.reads for source in _parameters_behind(tensor)
-        }
+        shared = {source for node in inside for _, tensor in node.reads for source in _parameters_behind(tensor)}
         for tensor in self.plan.graph.parameters:
             for name in self.names(tensor):
                 path, _, own = name.rpartition(".")
@@ -138,9 +122,7 @@ class _Styles:
         # What each style does to its module's weight and bias.
         sharded = {f"{layer.path}.weight": layer.dim for layer in self.layers.values()}
         sharded |= {f"{layer.path}.bias": 0 for layer in self.layers.values() if layer.dim == 0}
-        stored = [
-            (name, plan.held[tensor]) for tensor in plan.graph.parameters for name in self.names(tensor)
-        ]
+        stored = [(name, plan.held[tensor]) for tensor in plan.graph.parameters for name in self.names(tensor)]
         direct = {node.outputs[0] for node in self.layers}
         activations = (tensor for node in self.nodes for tensor in node.outputs if tensor.from_parameter)
         tp = mesh.name(axis)
@@ -180,9 +162,7 @@ def export(plan: Plan) -> Export:
         split = [tensor.name for tensor in plan.graph.parameters if styles.axis in plan.held[tensor].axes]
         others = f", and no style fits {split[0]!r}" if split else ""
         message = f"the plan has no tp_plan: it splits no nn.Linear or nn.Embedding over {tp}{others}."
-        raise PlannerError(
-            "inexpressible", f"{message} Use planner.torch.parallelize.", split[0] if split else "plan"
-        )
+        raise PlannerError("inexpressible", f"{message} Use planner.torch.parallelize.", split[0] if split else "plan")
     chosen: dict[str, tuple[str, str]] = {}
     for path, own in styles.by_module().items():
         for style in sorted(own):

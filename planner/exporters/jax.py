@@ -13,9 +13,7 @@ def partition_entries(placement: Placement, shape: Shape, mesh: Mesh) -> list[En
     if mesh.size(placement.partial) > 1:
         raise Inexpressible("under jit it is XLA that decides where a reduction is pending")
     if dims := uneven_dims(placement, shape, mesh):
-        raise Inexpressible(
-            f"JAX splits only evenly, which dim {dims[0]} of size {shape[dims[0]]} does not assure"
-        )
+        raise Inexpressible(f"JAX splits only evenly, which dim {dims[0]} of size {shape[dims[0]]} does not assure")
     named = (tuple(dim_names(mesh)[axis] for axis in axes) for axes in placement.dims)
     return [names[0] if len(names) == 1 else names or None for names in named]
 

@@ -12,14 +12,8 @@ def _spelled(placement: Placement, shape: Shape, mesh: Mesh) -> str:
         raise Inexpressible("shard_tensor fills the other ranks with zeros, which is right only for a sum")
     for dim in uneven_dims(placement, shape, mesh):
         size, pieces = shape[dim], mesh.size(placement.dims[dim])
-        if (
-            len(placement.dims[dim]) > 1
-            or not isinstance(size, int)
-            or -(-size // pieces) * (pieces - 1) > size
-        ):
-            raise Inexpressible(
-                f"Paddle may not cut dim {dim} of size {size} into these {pieces} uneven pieces"
-            )
+        if len(placement.dims[dim]) > 1 or not isinstance(size, int) or -(-size // pieces) * (pieces - 1) > size:
+            raise Inexpressible(f"Paddle may not cut dim {dim} of size {size} into these {pieces} uneven pieces")
     entries = dict.fromkeys(placement.partial, "Partial(ReduceType.kRedSum)")
     for dim, axes in enumerate(placement.dims):
         for order, axis in enumerate(axes):

@@ -78,9 +78,7 @@ def _dtype(config: Mapping[str, Any]) -> str:
         return _dtype(text) if isinstance(text, dict) else "float32"
     try:
         if not is_float(dtype := parse_dtype(str(config[key]))) or "float8" in dtype:
-            raise PlannerError(
-                "bad_dtype", f"a model cannot be built in {dtype}. Give bfloat16, float16 or float32."
-            )
+            raise PlannerError("bad_dtype", f"a model cannot be built in {dtype}. Give bfloat16, float16 or float32.")
     except PlannerError as error:
         raise error.at(f"the config's {key}", key) from None
     return dtype

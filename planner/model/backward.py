@@ -114,9 +114,7 @@ class _Step:
             self._differentiate(node, copies[index])
         idle = [tensor for tensor in trainer.forward.parameters if tensor not in self._gradient]
         if idle:
-            message = (
-                f"Parameter {idle[0].name!r} gets no gradient, so it is not trained ({len(idle)} in all)."
-            )
+            message = f"Parameter {idle[0].name!r} gets no gradient, so it is not trained ({len(idle)} in all)."
             self.graph.warnings.append(Notice("untrained_parameter", message, idle[0].name))
         for tensor in trainer.forward.parameters if trainer.optimizer != "none" else ():
             if tensor in self._gradient:
@@ -138,12 +136,8 @@ class _Step:
     def _tensor(self, like: Tensor, suffix: str) -> Tensor:
         name = like.name + suffix
         if name in self.graph.tensors:
-            raise PlannerError(
-                "duplicate_name", f"training needs the name {name!r}. Rename that tensor.", name
-            )
-        tensor = Tensor(
-            name, like.type, None, None, None, None, like.from_input, like.from_parameter, like.name
-        )
+            raise PlannerError("duplicate_name", f"training needs the name {name!r}. Rename that tensor.", name)
+        tensor = Tensor(name, like.type, None, None, None, None, like.from_input, like.from_parameter, like.name)
         self.graph.tensors[name] = tensor
         return tensor
 
@@ -154,9 +148,7 @@ class _Step:
 
     def _addend(self, tensor: Tensor) -> Tensor:
         addends = self._addends[tensor]
-        addends.append(
-            self._tensor(tensor, "@GRAD" if self.trainer.parts[tensor] == 1 else f"@GRAD@{len(addends)}")
-        )
+        addends.append(self._tensor(tensor, "@GRAD" if self.trainer.parts[tensor] == 1 else f"@GRAD@{len(addends)}"))
         addends[-1].gradient_of = tensor
         return addends[-1]
 
@@ -170,9 +162,7 @@ class _Step:
             total = self._tensor(tensor, "@GRAD")
             total.gradient_of = tensor
             op, module = self.trainer.plain_op("add_n", tensor, len(addends)), self.graph.nodes[-1].module
-            self._node(
-                Node(f"{total.name}@SUM", "add_n", op, addends, [total], {}, module, "backward", tensor.name)
-            )
+            self._node(Node(f"{total.name}@SUM", "add_n", op, addends, [total], {}, module, "backward", tensor.name))
         self._gradient[tensor] = total
 
     def _replay(self, block: Block) -> dict[Tensor, Tensor]:
@@ -201,9 +191,7 @@ class _Step:
         op, (wanted, seeded) = self.trainer.gradient_op(node), self.trainer.paths[node]
         assert op.gradient
         unread = op.signature.shape_only
-        inputs = [
-            t if i in unread else copies.get(t, t) for i, t in enumerate(node.inputs[: op.gradient.kept])
-        ]
+        inputs = [t if i in unread else copies.get(t, t) for i, t in enumerate(node.inputs[: op.gradient.kept])]
         inputs += [self._gradient[node.outputs[i]] for i in seeded]
         outputs = [self._addend(node.inputs[i]) for i in wanted]
         attrs = {**node.attrs, WANTED: list(wanted)} | ({SEEDED: list(seeded)} if seeded != (0,) else {})

@@ -29,9 +29,7 @@ def mesh_of(spec: MeshSpec | Sequence[int] | None) -> Mesh:
 
 
 def pin_of(spec: PinSpec, rank: int, mesh: Mesh) -> Pin | None:
-    require(
-        spec.partial or spec.partial_type in (None, "sum"), "partial_type needs `partial`.", "bad_placement"
-    )
+    require(spec.partial or spec.partial_type in (None, "sum"), "partial_type needs `partial`.", "bad_placement")
     if spec.dims_mapping is None and not spec.partial:
         return None
     mapping = ["?"] * rank if spec.dims_mapping is None else spec.dims_mapping
@@ -69,9 +67,7 @@ class Builder:
                 continue
             if listed.shape is None:
                 hint = suggest(name, written) or " Give its `shape`."
-                raise PlannerError(
-                    "bad_shape", f"tensor {name!r} has no shape, and no op writes it.{hint}", name
-                )
+                raise PlannerError("bad_shape", f"tensor {name!r} has no shape, and no op writes it.{hint}", name)
             role = listed.role or ("input" if listed.value is None else "constant")
             tensor = Tensor(name, self._declared(listed), role, value=listed.value)
             tensor.from_input, tensor.from_parameter = role == "input", role == "parameter"
@@ -87,9 +83,7 @@ class Builder:
         try:
             bound = self._bind(op, types)
         except PlannerError as error:
-            raise error.at(
-                f"op {name!r} ({op.type} of {', '.join(op.inputs[:6]) or 'nothing'})", name
-            ) from None
+            raise error.at(f"op {name!r} ({op.type} of {', '.join(op.inputs[:6]) or 'nothing'})", name) from None
         if expand and (parts := expansion(op, types, bound.attrs, self._used)):
             self.graph.expanded.append(op)
             for part in parts:
@@ -98,28 +92,24 @@ class Builder:
                 tensors[output].origin = None
             return
         node = Node(name, op.type, bound, inputs, [], op.attrs or {}, op.module, origin=origin)
-        from_input = any([tensor.from_input for tensor in inputs])
-        from_parameter = any([tensor.from_parameter for tensor in inputs])
+        from_input = any(tensor.from_input for tensor in inputs)
+        from_parameter = any(tensor.from_parameter for tensor in inputs)
         for output, tensor_type in zip(op.outputs, bound.signature.output_types, strict=True):
-            node.outputs.append(
-                Tensor(output, tensor_type, None, None, None, node, from_input, from_parameter, origin)
-            )
+            node.outputs.append(Tensor(output, tensor_type, None, None, None, node, from_input, from_parameter, origin))
             self._enter(node.outputs[-1])
         self.graph.nodes.append(node)
 
     def finish(self, outputs: Sequence[str]) -> Graph:
         graph = self.graph
         graph.outputs = [graph.tensors[name] for name in outputs]
-        vague = [t for t in graph.tensors.values() if not all([type(size) is int for size in t.type.shape])]
+        vague = [t for t in graph.tensors.values() if not all(type(size) is int for size in t.type.shape)]
         if vague:
             sizes = {size for tensor in vague for size in tensor.type.shape}
             symbols = sorted({name for size in sizes for name in symbols_in(size)})
             fixes = [" ".join(f"--dim {name}=N" for name in symbols)] * bool(symbols)
             fixes += ["a number, or a symbol and --dim, in place of each -1"] * (UNKNOWN in sizes)
             message = f"Tensor {vague[0].name!r} has a size that is not known; costs count such sizes as 1."
-            graph.warnings.append(
-                Notice("unknown_size", f"{message} Give {', and '.join(fixes)}.", vague[0].name)
-            )
+            graph.warnings.append(Notice("unknown_size", f"{message} Give {', and '.join(fixes)}.", vague[0].name))
         return graph
 
     @cached_property
@@ -133,9 +123,7 @@ class Builder:
         key = (tuple(listed.shape or ()), listed.dtype)
         if key not in self._types:
             try:
-                self._types[key] = TensorType(
-                    parse_shape(key[0], self.spec.dims), parse_dtype(key[1] or "float32")
-                )
+                self._types[key] = TensorType(parse_shape(key[0], self.spec.dims), parse_dtype(key[1] or "float32"))
             except PlannerError as error:
                 raise error.at(f"tensor {listed.name!r}", listed.name) from None
         return self._types[key]
@@ -161,11 +149,7 @@ class Builder:
             "bad_arity",
         )
         for i, (given, has_shape, has_dtype) in ((i, each) for i, each in enumerate(declared) if each):
-            shape = (
-                refine(results[i], given, f"tensor {op.outputs[i]!r}").shape
-                if has_shape
-                else results[i].shape
-            )
+            shape = refine(results[i], given, f"tensor {op.outputs[i]!r}").shape if has_shape else results[i].shape
             results[i] = TensorType(shape, given.dtype if has_dtype else results[i].dtype)
         self._bound[key] = replace(bound, signature=replace(bound.signature, output_types=tuple(results)))
         return self._bound[key]
@@ -199,8 +183,6 @@ def _check_value(tensor: Tensor) -> None:
             raise ValueError
         shape = value.astype(float).shape
     except (ValueError, TypeError, OverflowError):
-        raise PlannerError(
-            "bad_value", "its value must be a number, or lists of numbers of equal length."
-        ) from None
+        raise PlannerError("bad_value", "its value must be a number, or lists of numbers of equal length.") from None
     fits = shape in ((), tensor.type.shape) or (0 in shape and 0 in tensor.type.shape)
     require(fits, f"its value has shape {list(shape)}, not {tensor.type}.", "bad_value")

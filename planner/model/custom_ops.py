@@ -18,9 +18,7 @@ def rule_of(spec: CustomOpSpec, dims: Mapping[str, int]) -> Rule:
     dtypes = [parse_dtype(dtype) for dtype in spec.dtypes]
     require(len(dtypes) in (0, len(written)), "`dtypes` needs one entry for each output.", "bad_signature")
     in_range = all(group and set(group) <= set(range(len(read))) for group in spec.linear)
-    require(
-        in_range, f"`linear` lists groups of input positions, from 0 to {len(read) - 1}.", "bad_signature"
-    )
+    require(in_range, f"`linear` lists groups of input positions, from 0 to {len(read) - 1}.", "bad_signature")
 
     def rule(*inputs: TensorType) -> Signature:
         linear = tuple(map(tuple, spec.linear))

@@ -56,9 +56,7 @@ def _nests_too_deep(document: Any) -> bool:
 
 def refuse_lfs_pointer(head: bytes, source: str) -> None:
     if head.startswith(b"version https://git-lfs"):
-        raise PlannerError(
-            "bad_file", f"{source} is a Git LFS pointer, not the file. Run `git lfs pull`.", source
-        )
+        raise PlannerError("bad_file", f"{source} is a Git LFS pointer, not the file. Run `git lfs pull`.", source)
 
 
 def parse_json(data: bytes | str, source: str) -> Any:
@@ -67,9 +65,7 @@ def parse_json(data: bytes | str, source: str) -> Any:
     if isinstance(data, bytes):
         refuse_lfs_pointer(data, source)
     try:
-        document = json.loads(
-            data, object_pairs_hook=_unique_keys, parse_constant=_number, parse_float=_number
-        )
+        document = json.loads(data, object_pairs_hook=_unique_keys, parse_constant=_number, parse_float=_number)
         if _nests_too_deep(document):
             raise RecursionError
         to_json(document)  # fails on half a surrogate pair, which JSON can spell but no text can hold
@@ -81,9 +77,7 @@ def parse_json(data: bytes | str, source: str) -> Any:
     except ValueError as error:
         raise PlannerError("bad_json", f"{source}: {error}.", source) from None
     except RecursionError:
-        raise PlannerError(
-            "too_large", f"{source} nests deeper than the limit of {MAX_NESTING}.", source
-        ) from None
+        raise PlannerError("too_large", f"{source} nests deeper than the limit of {MAX_NESTING}.", source) from None
     return document
 
 

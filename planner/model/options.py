@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import ByteSize, Field
 
 from planner.model.documents import read_json
-from planner.model.graph import Graph
+from planner.model.graph import Graph, Tensor
 from planner.model.schema import GraphSpec, MeshSpec, Model, Strict, validate
 from rules.errors import PlannerError, suggest
 from rules.placement import parse_pin
@@ -21,8 +21,8 @@ class Options(Strict):
     """Those of `propagate`."""
 
     mesh: str | dict[str, int] | None = None
-    pin: list[str] = []
-    dim: list[str] | dict[str, int] = []
+    pin: list[str] = Field(default=[])
+    dim: list[str] | dict[str, int] = Field(default=[])
     cluster: str | dict[str, Any] | None = None
     train: bool = False
     optimizer: Literal["adamw", "sgd", "none"] = "adamw"
@@ -58,9 +58,7 @@ def _numbers(entries: Iterable[str], flag: str, example: str) -> dict[str, int]:
     numbers = {}
     for entry in entries:
         if not (match := re.fullmatch(r"\s*([^\s=]+)\s*=\s*([0-9]{1,15})\s*", entry)):
-            raise PlannerError(
-                f"bad_{flag}", f"{flag} {entry!r} should be NAME=SIZE, as in --{flag} {example}.", flag
-            )
+            raise PlannerError(f"bad_{flag}", f"{flag} {entry!r} should be NAME=SIZE, as in --{flag} {example}.", flag)
         numbers[match[1]] = int(match[2])
     return numbers
 
@@ -90,9 +88,7 @@ def completed(spec: GraphSpec, options: Options) -> GraphSpec:
         sizes = {size for tensor in spec.tensors for size in tensor.shape or () if isinstance(size, str)}
         symbols = {*spec.dims, *symbols_in(" ".join(sizes))}
         for name in sorted(new - symbols):
-            if name not in symbols_in(
-                repr([[*(op.attrs or {}).values()] for op in spec.ops] + [spec.custom_ops])
-            ):
+            if name not in symbols_in(repr([[*(op.attrs or {}).values()] for op in spec.ops] + [spec.custom_ops])):
                 hint = suggest(name, symbols) or f" It has: {', '.join(sorted(symbols)) or 'none'}."
                 raise PlannerError("bad_dim", f"the graph has no symbol {name!r}.{hint}", "dim")
     mesh = spec.mesh if options.mesh is None else parse_mesh(options.mesh)
@@ -110,7 +106,7 @@ def apply_pins(graph: Graph, pins: Sequence[str]) -> None:
         return
     named = {name: tensor for name, tensor in graph.tensors.items() if not tensor.origin}
     named |= {alias: named[listed.name] for listed in graph.spec.tensors for alias in listed.aliases or ()}
-    winner = {}
+    winner: dict[Tensor, str] = {}
     for text in pins:
         pattern, separator, _ = text.rpartition("=")
         if not separator:

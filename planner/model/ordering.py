@@ -33,9 +33,7 @@ def execution_order(
     def require_defined(name: str, reader: str) -> None:
         if name not in writer and name not in listed:
             hint = suggest(name, [*listed, *writer]) or " List it under `tensors`, with its shape."
-            raise PlannerError(
-                "undefined_tensor", f"{reader} tensor {name!r}, which is not defined.{hint}", name
-            )
+            raise PlannerError("undefined_tensor", f"{reader} tensor {name!r}, which is not defined.{hint}", name)
 
     read = {name for op in ops for name in op.inputs}
     for op in ops if read - writer.keys() - set(listed) else ():
@@ -58,7 +56,5 @@ def execution_order(
         loop = next(part for part in nx.strongly_connected_components(needs) if needs.subgraph(part).size())
         cycle = [name_of(ops[edge[0]]) for edge in reversed(nx.find_cycle(needs.subgraph(loop)))]
         path = " -> ".join(map(repr, [*cycle[:10], cycle[0]]))
-        raise PlannerError(
-            "cycle", f"the ops form a cycle: {path}. Write each result to a new tensor.", cycle[0]
-        )
+        raise PlannerError("cycle", f"the ops form a cycle: {path}. Write each result to a new tensor.", cycle[0])
     return [ops[index] for index in order], outputs

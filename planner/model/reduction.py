@@ -19,9 +19,7 @@ def graph_spec(document: Document) -> GraphSpec:
         if own and not tensor.origin:
             tensors.append({"name": tensor.name, **own})
     fields = {"name", "type", "inputs", "outputs", "attrs", "module"}
-    ops = [
-        op.model_dump(include=fields) for op in (*(op for op in plan.ops if not op.origin), *plan.expanded)
-    ]
+    ops = [op.model_dump(include=fields) for op in (*(op for op in plan.ops if not op.origin), *plan.expanded)]
     rest = plan.model_dump(include=set(GraphSpec.model_fields) - {"tensors", "ops"})
     return validate(GraphSpec, {**rest, "tensors": tensors, "ops": ops}, "the plan")
 

@@ -21,9 +21,7 @@ IntOrName = Annotated[int | str, BeforeValidator(_not_bool)]
 DimsMapping = list[IntOrName | list[IntOrName] | None]
 Reduction = Literal["sum", "avg", "max", "min", "prod", "any", "all"]
 Phase = Literal["forward", "recompute", "backward", "update"]
-Collective = Literal[
-    "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "permute", "slice", "to_partial"
-]
+Collective = Literal["all_gather", "all_reduce", "reduce_scatter", "all_to_all", "permute", "slice", "to_partial"]
 
 
 class Strict(BaseModel):
@@ -184,11 +182,7 @@ _KEYS = {
 
 def validate(model: type[Model], document: Any, subject: str) -> Model:
     """Check a document, and tell of its first fault in the document's own names."""
-    if (
-        isinstance(document, dict)
-        and isinstance(version := document.get("version"), int)
-        and version != VERSION
-    ):
+    if isinstance(document, dict) and isinstance(version := document.get("version"), int) and version != VERSION:
         message = f"{subject} has version {version}, and this planner reads version {VERSION}."
         raise PlannerError("unsupported_version", message + " Upgrade it." * (version > VERSION), "version")
     try:
@@ -202,9 +196,7 @@ def validate(model: type[Model], document: Any, subject: str) -> Model:
         if isinstance(node, list) and isinstance(key, int):
             path, node = f"{path}[{key}]", node[key]
             owner = node["name"] if isinstance(node, dict) and isinstance(node.get("name"), str) else owner
-        elif isinstance(node, dict) and (
-            key in node or (fault["type"], key) == ("missing", fault["loc"][-1])
-        ):
+        elif isinstance(node, dict) and (key in node or (fault["type"], key) == ("missing", fault["loc"][-1])):
             path, node = f"{path}.{key}".lstrip("."), node.get(key)
     key = str(fault["loc"][-1]) if fault["loc"] else ""
     if fault["type"] == "too_long" and isinstance(node, list):

@@ -52,9 +52,7 @@ def measure(plan: Plan) -> Memory:
     end = 2 * len(graph.nodes)
     buffers = _lifetimes(plan, end)
     optimizer = sum(
-        optimizer_bytes(
-            node.type, node.inputs[0].type.dtype, size(node.inputs[0].type, plan.held[node.inputs[0]])
-        )
+        optimizer_bytes(node.type, node.inputs[0].type.dtype, size(node.inputs[0].type, plan.held[node.inputs[0]]))
         for node in graph.nodes
         if node.phase == "update"
     )

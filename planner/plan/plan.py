@@ -75,9 +75,7 @@ def schedule(
 
     def reshard(tensor: Tensor, sources: list[Placement], target: Placement, position: int) -> Reshard:
         source = min(sources, key=lambda source: prices.route(tensor.type, source, target).time_us)
-        reshards.append(
-            Reshard(tensor, source, target, prices.route(tensor.type, source, target).steps, position)
-        )
+        reshards.append(Reshard(tensor, source, target, prices.route(tensor.type, source, target).steps, position))
         copies.setdefault(tensor, {})[target] = reshards[-1]
         return reshards[-1]
 
@@ -86,9 +84,7 @@ def schedule(
         for slot, tensor in node.reads:
             if stale and node.phase != "forward" and tensor in stale:
                 stale.remove(tensor)
-                copies[tensor] = {
-                    at: copy for at, copy in copies.get(tensor, {}).items() if at == held[tensor]
-                }
+                copies[tensor] = {at: copy for at, copy in copies.get(tensor, {}).items() if at == held[tensor]}
             needed = layout.inputs[slot]
             made = copies[tensor].get(needed) if tensor in copies else None
             if made is None and needed != held[tensor]:

@@ -68,23 +68,19 @@ class _Reader:
             if not tensor.pin or tensor.pin.open:  # the builder took the placement for a pin
                 raise _damaged(f"tensor {tensor.name!r} has no placement.", tensor.name)
             held[tensor], tensor.origin = tensor.pin.placement, listed.origin
-            tensor.pin = listed.pin and pin_of(listed.pin, tensor.type.rank, graph.mesh)
-            if source := graph.tensors.get(listed.origin or ""):
-                if tensor.name.startswith(f"{source.name}@GRAD"):
-                    tensor.gradient_of = source
-                    tensor.from_input, tensor.from_parameter = source.from_input, source.from_parameter
-            known = (
-                cause for cause in listed.causes if cause.op in self.nodes and cause.tensor in graph.tensors
-            )
+            tensor.pin = pin_of(listed.pin, tensor.type.rank, graph.mesh) if listed.pin else None
+            source = graph.tensors.get(listed.origin or "")
+            if source and tensor.name.startswith(f"{source.name}@GRAD"):
+                tensor.gradient_of = source
+                tensor.from_input, tensor.from_parameter = source.from_input, source.from_parameter
+            known = (cause for cause in listed.causes if cause.op in self.nodes and cause.tensor in graph.tensors)
             causes[tensor] = {c.mesh_dim: (self.nodes[c.op], graph.tensors[c.tensor or ""]) for c in known}
         layouts = {}
         for node, op in zip(graph.nodes, spec.ops, strict=True):
             if node.phase == "recompute" or (node.phase == "backward" and node.name == f"{node.origin}@GRAD"):
                 node.forward = self.nodes.get(node.origin or "")
             layouts[node] = self._layout(node, op.input_placements, op.output_placements)
-        reshards = sorted(
-            (self._reshard(each, held) for each in spec.reshards), key=lambda each: each.position
-        )
+        reshards = sorted((self._reshard(each, held) for each in spec.reshards), key=lambda each: each.position)
         return Plan(graph, Prices(cluster_of(spec.cluster), graph.mesh), layouts, held, reshards, causes)
 
     def _placement(self, spec: PlacementSpec, tensor: Tensor) -> Placement:
@@ -114,9 +110,7 @@ class _Reader:
             or not self.nodes.keys() >= set(spec.consumers)
             or not axes <= set(range(len(self.graph.mesh.shape)))
         ):
-            raise _damaged(
-                f"a reshard of {spec.tensor!r} names an unknown tensor, op or mesh dim.", spec.tensor
-            )
+            raise _damaged(f"a reshard of {spec.tensor!r} names an unknown tensor, op or mesh dim.", spec.tensor)
         target, consumers = self._placement(spec.to, tensor), [self.nodes[name] for name in spec.consumers]
         steps = tuple(
             Step(

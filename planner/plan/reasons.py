@@ -22,17 +22,13 @@ def reason(plan: Plan, reshard: Reshard) -> str:
             why = "its readers share it" if plan.graph.readers[tensor] else "as an output it ends"
         return f"{tensor.producer.name} writes it {source}, but {why} {target}"
     node = reshard.consumers[0]
-    return (
-        f"it is {source}, but {node.name} ({node.type}) reads it {target}{_obstacle(plan, reshard, node)[0]}"
-    )
+    return f"it is {source}, but {node.name} ({node.type}) reads it {target}{_obstacle(plan, reshard, node)[0]}"
 
 
 def _obstacle(plan: Plan, reshard: Reshard, node: Node) -> tuple[str, bool]:
     """What keeps the op from reading the tensor as it is, and whether that is a size that does not divide."""
     mesh, signature, layout = plan.graph.mesh, node.signature, plan.layouts[node]
-    slot = next(
-        i for i, tensor in node.reads if tensor is reshard.tensor and layout.inputs[i] == reshard.target
-    )
+    slot = next(i for i, tensor in node.reads if tensor is reshard.tensor and layout.inputs[i] == reshard.target)
     if set(reshard.source.partial) - set(reshard.target.partial):
         return f": it needs the {reshard.source.kind} finished", False
     dims = zip(signature.inputs[slot], reshard.source.dims, reshard.target.dims, strict=True)
@@ -43,9 +39,7 @@ def _obstacle(plan: Plan, reshard: Reshard, node: Node) -> tuple[str, bool]:
             return f": it needs dim {dim} whole", False
         for factor in factors:
             size, pieces = signature.sizes[factor], mesh.size(layout.strategy.splits[factor])
-            compound = any(
-                factor in each and len(each) > 1 for t in signature.inputs + signature.outputs for each in t
-            )
+            compound = any(factor in each and len(each) > 1 for t in signature.inputs + signature.outputs for each in t)
             if compound and pieces != size and not divides(pieces * mesh.size(lost[:1]), size):
                 devices = pieces * mesh.size(lost[:1])
                 return f": its {size} heads or groups in dim {dim} do not divide over {devices} devices", True
@@ -97,7 +91,8 @@ def _indivisible(plan: Plan) -> list[Notice]:
     return [
         Notice(
             "indivisible",
-            f"Tensor {each[0].tensor.name!r} is resharded for {each[0].consumers[0].name!r}{cause}.{_and_more(len(each))}",
+            f"Tensor {each[0].tensor.name!r} is resharded for {each[0].consumers[0].name!r}{cause}."
+            + _and_more(len(each)),
             each[0].tensor.name,
         )
         for cause, each in found.items()

@@ -24,9 +24,7 @@ def summary(plan: Plan) -> Document:
     memory = measure(plan)._asdict()
     del memory["timeline"]
     return {
-        "collectives": dict(
-            sorted(Counter(s.collective for s in steps if s.collective not in LOCAL).items())
-        ),
+        "collectives": dict(sorted(Counter(s.collective for s in steps if s.collective not in LOCAL).items())),
         "comm_bytes": sum(step.bytes for step in steps),
         "comm_time_us": round(plan.comm_time_us, 6),
         "compute_time_us": round(plan.compute_time_us, 6),
@@ -91,11 +89,9 @@ class _Writer:
                 declared = {key: entry[key] for key in ("shape", "dtype") if getattr(listed, key) is not None}
             else:
                 declared = {}
-            if any([isinstance(size, str) for size in listed.shape or ()]):
+            if any(isinstance(size, str) for size in listed.shape or ()):
                 declared["shape"] = listed.shape
-            entry |= {
-                key: value for key, value in (("declared", declared), ("aliases", listed.aliases)) if value
-            }
+            entry |= {key: value for key, value in (("declared", declared), ("aliases", listed.aliases)) if value}
         if causes := self.plan.causes.get(tensor):
             entry["causes"] = [
                 {"mesh_dim": axis, "op": causes[axis][0].name, "tensor": causes[axis][1].name}

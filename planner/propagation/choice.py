@@ -89,9 +89,7 @@ def _options(
         resolutions = merges(signature, inputs + outputs, mesh, busy)
         first = lay_out(signature, Strategy(resolutions[0]))
         pinned = [(s.copies[0], read) for s, read in zip(supplies, first.inputs, strict=True) if s.pinned]
-        pinned += [
-            (d.target(written), written) for d, written in zip(demands, first.outputs, strict=True) if d.pin
-        ]
+        pinned += [(d.target(written), written) for d, written in zip(demands, first.outputs, strict=True) if d.pin]
         if any(pin.dims != used.dims for pin, used in pinned):
             resolutions += [
                 merge(signature, [*outputs, *alone], mesh, busy)

@@ -59,18 +59,12 @@ def _answer(request: InferRequest) -> Layout:
     count = len(signature.outputs)
     complete = len(request.outputs) == count or (forward and not request.outputs)
     require(complete, f"it writes {count} outputs, not {len(request.outputs)}.", "bad_arity")
-    for position, (inferred, declared) in enumerate(
-        zip(signature.output_types, request.outputs, strict=False)
-    ):
+    for position, (inferred, declared) in enumerate(zip(signature.output_types, request.outputs, strict=False)):
         if declared.shape is not None:
             refine(inferred, _type_of(declared), f"output {position}")
-    types, operands = (
-        (signature.input_types, request.inputs) if forward else (signature.output_types, request.outputs)
-    )
+    types, operands = (signature.input_types, request.inputs) if forward else (signature.output_types, request.outputs)
     pins = [pin_of(operand, tensor.rank, mesh) for operand, tensor in zip(operands, types, strict=True)]
-    given = [
-        pin.placement if pin else Placement.replicated(t.rank) for pin, t in zip(pins, types, strict=True)
-    ]
+    given = [pin.placement if pin else Placement.replicated(t.rank) for pin, t in zip(pins, types, strict=True)]
     unread = signature.shape_only if forward else ()
     prices = Prices(cluster_of(None), mesh)
 

@@ -58,9 +58,7 @@ class Propagation:
 
     def plan(self, step: Outlook, regather: bool = False) -> Plan:
         """`step` is of the forward graph itself, or of a training step made from it."""
-        regathered = (
-            [tensor for tensor in self.forward.tensors.values() if tensor.is_weight] if regather else []
-        )
+        regathered = [tensor for tensor in self.forward.tensors.values() if tensor.is_weight] if regather else []
         plans = []
         for settler in self._settlers:
             settled = settler if step.graph is self.forward else settler.backward(step)

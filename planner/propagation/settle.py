@@ -92,7 +92,7 @@ class Settler:
                 self.layouts[node] = self.prices.elementwise_layout(node.op, self.held[node.inputs[0]])
                 self.held[node.outputs[0]] = self.held[node.inputs[0]]
             else:
-                tied = node.forward and self.layouts[node.forward].strategy
+                tied = self.layouts[node.forward].strategy if node.forward else None
                 choice = self._choose(node, tied, map(self._gradient_goal, node.outputs))
                 self.layouts[node] = choice.layout
                 self._record(node, choice.layout, choice.demands)
@@ -102,9 +102,7 @@ class Settler:
         self._outlook, self._readers = outlook, outlook.graph.readers
         sources = [tensor for tensor in outlook.graph.sources if tensor not in self.held]
         for tensor in sources:
-            self._copies[tensor] = (
-                tensor.pin.placement if tensor.pin else Placement.replicated(tensor.type.rank),
-            )
+            self._copies[tensor] = (tensor.pin.placement if tensor.pin else Placement.replicated(tensor.type.rank),)
         return sources
 
     def _gradient_goal(self, gradient: Tensor) -> tuple[Placement, Pin | None]:
@@ -114,22 +112,15 @@ class Settler:
             return self.layouts[tensor.producer].outputs[tensor.producer.outputs.index(tensor)], None
         return self.held[tensor], Pin(self.held[tensor]) if gradient.name == f"{tensor.name}@GRAD" else None
 
-    def _choose(
-        self, node: Node, tied: Strategy | None, goals: Iterable[tuple[Placement, Pin | None]]
-    ) -> _Choice:
+    def _choose(self, node: Node, tied: Strategy | None, goals: Iterable[tuple[Placement, Pin | None]]) -> _Choice:
         copies, readers, discounts = self._copies, self._readers, self._outlook.discounts
         inputs = tuple([(copies[tensor], tensor.pin is not None) for tensor in node.inputs])
         outputs = tuple(
-            [
-                (goal, bool(readers[t]), discounts.get(t, 1))
-                for t, goal in zip(node.outputs, goals, strict=True)
-            ]
+            [(goal, bool(readers[t]), discounts.get(t, 1)) for t, goal in zip(node.outputs, goals, strict=True)]
         )
         return self._decide(node.op, tied, inputs, self._outlook.readings[node], outputs)
 
-    def _decide_anew(
-        self, op: BoundOp, tied: Strategy | None, inputs: Any, readings: Any, outputs: Any
-    ) -> _Choice:
+    def _decide_anew(self, op: BoundOp, tied: Strategy | None, inputs: Any, readings: Any, outputs: Any) -> _Choice:
         supplies = [Supply(*state, *reading) for state, reading in zip(inputs, readings, strict=True)]
         demands = [
             Demand(wanted.pending(()), pin, is_read, 1 if pin else discount)
@@ -164,14 +155,10 @@ class Settler:
             else None
         )
 
-    def _price_offer(
-        self, op: BoundOp, layout: Layout, inputs: tuple[Placement, ...]
-    ) -> tuple[Layout, float, float]:
+    def _price_offer(self, op: BoundOp, layout: Layout, inputs: tuple[Placement, ...]) -> tuple[Layout, float, float]:
         """The layout without the splits that no input forces, its extra time, and that of gathering them instead."""
         signature, prices = op.signature, self.prices
-        forced = {
-            axis for slot, held in enumerate(inputs) if slot not in signature.shape_only for axis in held.axes
-        }
+        forced = {axis for slot, held in enumerate(inputs) if slot not in signature.shape_only for axis in held.axes}
         forced.update(axis for written in layout.outputs for axis in written.partial)
         bare = self._drop(signature, layout, frozenset(sum(layout.strategy.splits, ())) - forced) or layout
         gathers = map(prices.route, signature.output_types, layout.outputs, bare.outputs)
@@ -210,6 +197,4 @@ class Settler:
                 for axis in () if tensor.pin else self.held[tensor].axes:
                     if axis not in self.causes.get(tensor, ()):
                         givers = [each for each in node.inputs if axis in self.held[each].axes]
-                        self.causes.setdefault(tensor, {}).update(
-                            [(axis, (node, each)) for each in givers[:1]]
-                        )
+                        self.causes.setdefault(tensor, {}).update([(axis, (node, each)) for each in givers[:1]])

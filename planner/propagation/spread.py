@@ -7,7 +7,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from planner.model.graph import Graph, Node, Tensor
+from planner.model.graph import Graph, Tensor
 from planner.plan.plan import Causes
 from rules.placement import Pin, Placement
 from rules.signature import Signature
@@ -47,16 +47,12 @@ def spread(graph: Graph, rounds: Iterable[Sequence[Tensor]]) -> tuple[dict[Tenso
         """The operands that learn something: their new placement, and whom each new axis came from."""
         operands, types = signature.inputs + signature.outputs, signature.input_types + signature.output_types
         order = sorted(range(len(states)), key=lambda i: (states[i][0], -elements(types[i].shape)))
-        layout = lay_out(
-            signature, Strategy(merge(signature, [(operands[i], states[i][1]) for i in order], mesh))
-        )
+        layout = lay_out(signature, Strategy(merge(signature, [(operands[i], states[i][1]) for i in order], mesh)))
         giver = {axis: i for i in reversed(order) for axis in states[i][1].split_axes}
         grown = []
         for i, ((_, old, pin), offer) in enumerate(zip(states, layout.inputs + layout.outputs, strict=True)):
             if (new := extended(old, offer, pin)) != old:
-                grown.append(
-                    (i, new, [(axis, giver[axis]) for axis in new.split_axes if axis not in old.split_axes])
-                )
+                grown.append((i, new, [(axis, giver[axis]) for axis in new.split_axes if axis not in old.split_axes]))
         return grown
 
     for speakers in rounds:
@@ -66,7 +62,7 @@ def spread(graph: Graph, rounds: Iterable[Sequence[Tensor]]) -> tuple[dict[Tenso
         queue = sorted(queued)
         while queue:
             current = heapq.heappop(queue)
-            node: Node = nodes[current % len(nodes)]
+            node = nodes[current % len(nodes)]
             tensors = node.inputs + node.outputs
             states = tuple([(tensor.is_weight, known[tensor], tensor.pin) for tensor in tensors])
             for i, new, givers in grow(node.signature, states):
@@ -74,9 +70,7 @@ def spread(graph: Graph, rounds: Iterable[Sequence[Tensor]]) -> tuple[dict[Tenso
                 if tensor in silent or known[tensor] is not states[i][1]:  # an op may read a tensor twice
                     continue
                 known[tensor] = new
-                causes.setdefault(tensor, {}).update(
-                    [(axis, (node, tensors[giver])) for axis, giver in givers]
-                )
+                causes.setdefault(tensor, {}).update([(axis, (node, tensors[giver])) for axis, giver in givers])
                 for rank in touching[tensor]:
                     if rank not in queued:
                         queued.add(rank)

@@ -27,9 +27,7 @@ def _check_figures(spec: PlanSpec) -> None:
     figures += [op.time_us for op in spec.ops]
     figures += [x for reshard in spec.reshards for step in reshard.steps for x in (step.bytes, step.time_us)]
     if not all(0 <= figure < 1e300 for figure in figures):
-        message = (
-            "a time or a size in the plan is negative or not finite. The plan was edited; make it again."
-        )
+        message = "a time or a size in the plan is negative or not finite. The plan was edited; make it again."
         raise PlannerError("bad_plan", message, "plan")
 
 
@@ -60,9 +58,7 @@ class Account:
         try:
             return measure(self.plan)
         except KeyError:
-            message = (
-                "the plan uses a tensor in a placement that no reshard makes. `planner verify` tells which."
-            )
+            message = "the plan uses a tensor in a placement that no reshard makes. `planner verify` tells which."
             raise PlannerError("bad_plan", message, "plan") from None
 
     @property
@@ -108,9 +104,7 @@ class Account:
         }
 
     def route(self, reshard: Reshard) -> str:
-        return ", ".join(
-            f"{step.collective} over {axis_names(self.mesh, step.axes)}" for step in reshard.steps
-        )
+        return ", ".join(f"{step.collective} over {axis_names(self.mesh, step.axes)}" for step in reshard.steps)
 
     def placement(self, tensor: Tensor) -> str:
         return self.plan.held[tensor].describe(self.mesh)

@@ -44,14 +44,10 @@ def _over_budget(account: Account) -> Iterator[Advice]:
     state = memory.parameters + memory.gradients + memory.optimizer
     if 2 * state > memory.peak:
         fix = f"The weights and their state take {format_bytes(state)}: split them over more mesh dims"
-    elif (
-        memory.peak - state > 2 * memory.activations and options.get("train") and not options.get("regather")
-    ):
+    elif memory.peak - state > 2 * memory.activations and options.get("train") and not options.get("regather"):
         fix = "Most of it is short-lived or resharded copies: --regather frees gathered weights after use"
     else:
-        recompute = "use --recompute full, or " * (
-            options.get("recompute") == "none" and bool(memory.gradients)
-        )
+        recompute = "use --recompute full, or " * (options.get("recompute") == "none" and bool(memory.gradients))
         fix = f"Most of it is activations: {recompute}make the batch smaller or split it further"
     yield Advice(
         "over_budget",
@@ -71,9 +67,7 @@ def _idle_axes(account: Account) -> Iterator[Advice]:
     for axis in _axes(account, used=False):
         name = axis_names(account.mesh, [axis])
         fix = "Use fewer devices" if account.searched else "Pin the batch or a weight to it, or drop it"
-        message = (
-            f"Nothing uses {name}, so its {account.mesh.shape[axis]} devices all do the same work. {fix}."
-        )
+        message = f"Nothing uses {name}, so its {account.mesh.shape[axis]} devices all do the same work. {fix}."
         yield Advice("unused_mesh_dim", message, "mesh")
 
 
@@ -82,8 +76,7 @@ def _replicated_weights(account: Account) -> Iterator[Advice]:
     large = [
         group
         for group in account.weights
-        if mesh.size(held[group[0]].split_axes) == 1 < mesh.devices
-        and account.local_bytes(group[:1]) >= _LARGE_BYTES
+        if mesh.size(held[group[0]].split_axes) == 1 < mesh.devices and account.local_bytes(group[:1]) >= _LARGE_BYTES
     ]
     large.sort(key=lambda group: -account.local_bytes(group))
     taken = sum(map(account.local_bytes, large))
@@ -135,9 +128,7 @@ def _repeated_work(account: Account) -> Iterator[Advice]:
         time = account.compute_us(repeated)
         if not time or time < _WORTH * step:
             continue
-        by_type = sorted(
-            grouped(repeated, lambda node: node.op.op_type.name), key=account.compute_us, reverse=True
-        )
+        by_type = sorted(grouped(repeated, lambda node: node.op.op_type.name), key=account.compute_us, reverse=True)
         name, types = axis_names(mesh, [axis]), [nodes[0].op.op_type.name for nodes in by_type[:3]]
         pinnable = [node for node in repeated if not node.origin] or repeated
         costliest, trial = max(pinnable, key=account.op_time.__getitem__), None

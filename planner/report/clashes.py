@@ -21,9 +21,7 @@ class Demand(NamedTuple):
 
 
 def _follows_writer(plan: Plan, reshard: Reshard) -> bool:
-    return not reshard.consumers or bool(
-        reshard.tensor.producer and reshard.target == plan.held[reshard.tensor]
-    )
+    return not reshard.consumers or bool(reshard.tensor.producer and reshard.target == plan.held[reshard.tensor])
 
 
 def site(plan: Plan, reshard: Reshard) -> Node | None:
@@ -46,8 +44,7 @@ def demands(causes: Causes, reshard: Reshard) -> tuple[Demand, Demand]:
             users = [
                 other
                 for other, placement in operands(plan, op)
-                if other is not tensor
-                and dim_of(placement, axis) == dim_of(plan.held[other], axis) is not None
+                if other is not tensor and dim_of(placement, axis) == dim_of(plan.held[other], axis) is not None
             ]
             leads += [(other, axis) for other in sorted(users, key=lambda other: not other.pin)[:1]]
         return leads
@@ -87,11 +84,7 @@ def _changes(causes: Causes, reshard: Reshard) -> Iterator[Change]:
             yield {tensor: other}
     had, wanted = demands(causes, reshard)
     roots = [(causes.chain(lead, axis)[0].tensor, axis) for lead, axis in wanted.leads + had.leads]
-    pins = {
-        (root, axis): root.pin.placement
-        for root, axis in roots
-        if root.pin and axis in root.pin.placement.axes
-    }
+    pins = {(root, axis): root.pin.placement for root, axis in roots if root.pin and axis in root.pin.placement.axes}
     for root, axis in pins:
         yield {ally: ally.pin.placement.without([axis]) for ally in causes.allies(root, axis) if ally.pin}
     for (root, axis), placement in pins.items():

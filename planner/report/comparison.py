@@ -29,8 +29,7 @@ def diff(before: Any, after: Any, fail_over: float | None = None) -> Document:
         "regressions": [
             key
             for key in _GUARDED
-            if fail_over is not None
-            and 100 * figures[key]["after"] > (100 + fail_over) * figures[key]["before"]
+            if fail_over is not None and 100 * figures[key]["after"] > (100 + fail_over) * figures[key]["before"]
         ],
         "collectives": _pairs(_collectives(old), _collectives(new), {"count": 0, "bytes": 0, "time_us": 0}),
         "placements": list(_placements(old, new)),
@@ -49,9 +48,7 @@ def _account(document: Any, subject: str) -> Account:
 
 
 def _pairs(before: Document, after: Document, absent: Any) -> Document:
-    return {
-        key: {"before": before.get(key, absent), "after": after.get(key, absent)} for key in before | after
-    }
+    return {key: {"before": before.get(key, absent), "after": after.get(key, absent)} for key in before | after}
 
 
 def _settings(account: Account) -> Document:
@@ -71,9 +68,7 @@ def _figures(account: Account) -> Document:
 
 
 def _collectives(account: Account) -> Document:
-    steps = (
-        step for reshard in account.plan.reshards for step in reshard.steps if step.collective not in LOCAL
-    )
+    steps = (step for reshard in account.plan.reshards for step in reshard.steps if step.collective not in LOCAL)
     return {
         alike[0].collective: {
             "count": len(alike),

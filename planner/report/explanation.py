@@ -49,11 +49,7 @@ def overview(account: Account) -> Document:
     spec, mesh = account.spec, account.mesh
     pins = sum(bool(tensor.pin) for tensor in account.plan.held)
     kind = "Training step" if spec.options.get("train") else "Forward pass"
-    maker = (
-        f"searched, with {counted(pins, 'pin')}"
-        if account.searched
-        else f"propagated from {counted(pins, 'pin')}"
-    )
+    maker = f"searched, with {counted(pins, 'pin')}" if account.searched else f"propagated from {counted(pins, 'pin')}"
     return {
         "title": f"{kind} on {mesh.devices:,} x {account.plan.prices.cluster.name}",
         "subtitle": f"mesh {mesh}; {counted(len(spec.ops), 'op')}; {maker}",
@@ -84,9 +80,7 @@ def _time(account: Account) -> list[Document]:
         times["compute", node.op.op_type.name].append(time)
     for step in (step for reshard in account.plan.reshards for step in reshard.steps):
         if step.collective not in LOCAL:
-            times["collective", f"{step.collective} over {axis_names(account.mesh, step.axes)}"].append(
-                step.time_us
-            )
+            times["collective", f"{step.collective} over {axis_names(account.mesh, step.axes)}"].append(step.time_us)
     rows = sorted(times.items(), key=lambda row: -sum(row[1]))
     return [
         {"kind": kind, "name": name, "count": len(each), "time_us": sum(each)}

@@ -143,17 +143,12 @@ def _shared(paths: Sequence[Path]) -> Path:
 def _paths(graph: Graph) -> dict[Node, Path]:
     """The module of each forward op: as it is named, and from the structure where names don't tell."""
     paths = {
-        node: tuple(_PART.findall(node.module or "")[:_MAX_DEPTH])
-        for node in graph.nodes
-        if node.phase == "forward"
+        node: tuple(_PART.findall(node.module or "")[:_MAX_DEPTH]) for node in graph.nodes if node.phase == "forward"
     }
     taken = {path[:depth] for path in paths.values() for depth in range(len(path) + 1)}
     for number, run in enumerate(repeated_blocks(graph)):
         numbered = Counter(
-            paths[node][: depth + 1]
-            for node in run[0]
-            for depth, part in enumerate(paths[node])
-            if NUMBER.search(part)
+            paths[node][: depth + 1] for node in run[0] for depth, part in enumerate(paths[node]) if NUMBER.search(part)
         )
         if 2 * max(numbered.values(), default=0) > len(run[0]):
             continue

@@ -81,7 +81,10 @@ class _Tables:
                 "tensor from to route sends phase bytes time consumers reason demands",
                 map(self._reshard, self.reshards),
             ),
-            "placements": [{"text": each.describe(mesh), **each._asdict()} for each in self.placements],
+            "placements": [
+                {"text": each.describe(mesh), "dims": each.dims, "partial": each.partial, "kind": each.kind}
+                for each in self.placements
+            ],
             "types": [
                 {"dtype": each.dtype, "shape": [s if isinstance(s, int) else str(s) for s in each.shape]}
                 for each in self.types
@@ -97,10 +100,7 @@ class _Tables:
             self.placements[self.plan.held[tensor]],
             self.texts[role(self.plan, tensor) if tensor.role == "parameter" else tensor.role or ""],
             int(bool(tensor.pin)),
-            [
-                (self.texts[each.text], *([self.tensors[each.source]] if each.source else []))
-                for each in links
-            ],
+            [(self.texts[each.text], *([self.tensors[each.source]] if each.source else [])) for each in links],
         )
 
     def _op(self, node: Node) -> Sequence[Any]:
@@ -112,10 +112,7 @@ class _Tables:
             self.modules[self.account.outline.home[node]],
             round(self.account.op_time[node], 2),
             [(self.tensors[tensor], self.placements[layout.inputs[slot]]) for slot, tensor in node.reads],
-            [
-                (self.tensors[t], self.placements[at])
-                for t, at in zip(node.outputs, layout.outputs, strict=True)
-            ],
+            [(self.tensors[t], self.placements[at]) for t, at in zip(node.outputs, layout.outputs, strict=True)],
         )
 
     def _reshard(self, reshard: Reshard) -> Sequence[Any]:
@@ -153,7 +150,6 @@ class _Tables:
         return {
             "bytes": [int(each.max()) for each in points],
             "ops": [
-                min(int(start + each.argmax()) // 2, len(nodes) - 1)
-                for start, each in zip(starts, points, strict=True)
+                min(int(start + each.argmax()) // 2, len(nodes) - 1) for start, each in zip(starts, points, strict=True)
             ],
         }

@@ -32,9 +32,7 @@ def auto_document(document: Any, options: SearchOptions, progress: Progress = it
     deadline = time.monotonic() + (options.time_limit or math.inf)
     spec = completed(graph_spec(document), options)
     ranking, bound, winner = [], math.inf, None
-    for search in _searches(
-        progress(_meshes(spec, options)), options.model_copy(update={"mesh": None}), deadline
-    ):
+    for search in _searches(progress(_meshes(spec, options)), options.model_copy(update={"mesh": None}), deadline):
         bound = min(bound, search.bound)
         ranking.append((_rank(search), _row(str(search.graph.mesh), search.best or search.leanest, search)))
         winner = min(winner or search, search, key=_rank)
@@ -68,9 +66,7 @@ def _meshes(spec: GraphSpec, options: SearchOptions) -> list[GraphSpec]:
             )
         return [spec]
     own = spec.mesh.dim_names or [] if isinstance(spec.mesh, MeshSpec) else []
-    shapes = mesh_shapes(
-        Mesh((options.devices,)).devices, cluster_of(options.cluster or spec.cluster).devices_per_node
-    )
+    shapes = mesh_shapes(Mesh((options.devices,)).devices, cluster_of(options.cluster or spec.cluster).devices_per_node)
     names = [own if len(own) == len(shape) else ["x", "y", "z"][: len(shape)] for shape in shapes]
     return [
         spec.model_copy(update={"mesh": MeshSpec(shape=list(s), dim_names=n)})
@@ -90,9 +86,7 @@ def _searches(specs: Iterable[GraphSpec], options: SearchOptions, deadline: floa
             refusal = refusal or error
             continue
         if len(prices.router.axes) > EXHAUSTIVE_AXES:
-            message = (
-                f"the search takes up to {EXHAUSTIVE_AXES} mesh dims. Merge two of them, or use `propagate`."
-            )
+            message = f"the search takes up to {EXHAUSTIVE_AXES} mesh dims. Merge two of them, or use `propagate`."
             raise PlannerError("too_large", message, "mesh")
         search = Search(graph, prices, options, deadline)
         if fitted and search.out_of_time:
@@ -150,19 +144,14 @@ def _no_fit(search: Search, options: SearchOptions) -> PlannerError:
     )
     sizes = {t: plan.prices.local_bytes(t.type, plan.held[t]) for t in search.graph.tensors.values() if t.pin}
     spread = {
-        t: size
-        for t, size in sizes.items()
-        if plan.graph.mesh.size(plan.held[t].split_axes) < plan.graph.mesh.devices
+        t: size for t, size in sizes.items() if plan.graph.mesh.size(plan.held[t].split_axes) < plan.graph.mesh.devices
     }
     costly = [
-        t
-        for t in sorted(spread, key=spread.__getitem__, reverse=True)
-        if sum(spread.values()) > memory.peak / 100
+        t for t in sorted(spread, key=spread.__getitem__, reverse=True) if sum(spread.values()) > memory.peak / 100
     ]
     if costly:
         held = "; ".join(
-            f"{t.name!r} {plan.held[t].describe(plan.graph.mesh)} at {format_bytes(spread[t])}"
-            for t in costly[:3]
+            f"{t.name!r} {plan.held[t].describe(plan.graph.mesh)} at {format_bytes(spread[t])}" for t in costly[:3]
         )
         message += f" Pins keep {len(costly)} tensors from being split further: {held}."
     helps = {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,9 +22,7 @@ class _Step(NamedTuple):
 class Elimination:
     """Built once and solved for many weights. Steps with the same inputs are one step."""
 
-    def __init__(
-        self, sizes: Sequence[int], objectives: Sequence[Sequence[Term]], order: Sequence[int]
-    ) -> None:
+    def __init__(self, sizes: Sequence[int], objectives: Sequence[Sequence[Term]], order: Sequence[int]) -> None:
         self._sizes = sizes
         self._slots: list[tuple[int, Table] | _Step] = []
         self._constants: list[int] = []
@@ -68,11 +66,10 @@ class Elimination:
         for variable, index, rest in reversed(self._decisions):
             key = (index, *[values[v] for v in rest])
             if key not in best:
-                step, at = self._slots[index], (slice(None), *key[1:])
+                step = self._slots[index]
+                at: tuple[Any, ...] = (slice(None), *key[1:])
                 assert isinstance(step, _Step)
-                best[key] = int(
-                    np.argmin(sum(tables[s][tuple([at[p] for p in ps])] for s, ps in step.operands))
-                )
+                best[key] = int(np.argmin(sum(tables[s][tuple([at[p] for p in ps])] for s, ps in step.operands)))
             values[variable] = best[key]
         return float(sum(tables[slot] for slot in self._constants)), np.array(values, np.intp)
 

@@ -19,7 +19,9 @@ class HandLayout(NamedTuple):
 def hand_layouts(graph: Graph, axes: Axes) -> list[HandLayout]:
     """Those that apply to the graph on these mesh axes. Tensor parallelism takes the last, which joins neighbours."""
     parallel = _tensor_parallel_dims(graph)
-    recipes = [("data parallel", axes, (), False), ("FSDP", axes, (), True)] if axes else []
+    recipes: list[tuple[str, Axes, Axes, bool]] = (
+        [("data parallel", axes, (), False), ("FSDP", axes, (), True)] if axes else []
+    )
     if parallel and axes:
         recipes.append(("Megatron", axes[:-1], axes[-1:], False))
     if parallel and axes[:-1]:
@@ -71,12 +73,7 @@ def _tensor_parallel_dims(graph: Graph) -> dict[Tensor, int]:
         if matrices and not node.outputs[0].is_weight and (signature.flops != 0 or signature.bounds):
             kept = {factor for dim in signature.outputs[0] for factor in dim}
             by_rows = follows_columns or bool(signature.bounds)
-            own = [
-                factor
-                for dim in signature.inputs[matrices[0]]
-                for factor in dim
-                if factor not in signature.whole
-            ]
+            own = [factor for dim in signature.inputs[matrices[0]] for factor in dim if factor not in signature.whole]
             for factor in [factor for factor in own if (factor in kept) != by_rows][-1:]:
                 for slot in weights:
                     _trace(node, slot, factor, dims)
@@ -89,14 +86,10 @@ def _tensor_parallel_dims(graph: Graph) -> dict[Tensor, int]:
 def _trace(node: Node, slot: int, factor: int, dims: dict[Tensor, int]) -> None:
     """Follow a factor of a weight back through transposes and casts to its parameter."""
     tensor = node.inputs[slot]
-    dim = next(
-        (dim for dim, factors in enumerate(node.signature.inputs[slot]) if factors[:1] == (factor,)), None
-    )
+    dim = next((dim for dim, factors in enumerate(node.signature.inputs[slot]) if factors[:1] == (factor,)), None)
     while dim is not None and (producer := tensor.producer) and producer.inputs:
         factors = producer.signature.outputs[producer.outputs.index(tensor)][dim]
-        dim = next(
-            (dim for dim, own in enumerate(producer.signature.inputs[0]) if own[:1] == factors[:1]), None
-        )
+        dim = next((dim for dim, own in enumerate(producer.signature.inputs[0]) if own[:1] == factors[:1]), None)
         tensor = producer.inputs[0]
     if dim is not None and tensor.role == "parameter":
         dims.setdefault(tensor, dim)

@@ -46,9 +46,7 @@ class Liveness:
             base = node.reads[0][1] if node.reads and shares_memory(node) else None
             for tensor in node.outputs:
                 self.storage[tensor] = self.storage[base] if base else tensor
-                if base and (
-                    base in self.inflated or elements(tensor.type.shape) > elements(base.type.shape)
-                ):
+                if base and (base in self.inflated or elements(tensor.type.shape) > elements(base.type.shape)):
                     self.inflated.add(tensor)
 
 
@@ -63,9 +61,7 @@ def live_bytes(space: Space, steps: Sequence[Liveness], op_name: str) -> Terms:
                 found[storage][evidence].append(setting)
     for evidences in found.values():
         # Any one piece of evidence is a lower bound on the storage, and so is an average of them.
-        counts = Counter(
-            (each.block, setting) for each, settings in evidences.items() for setting in set(settings)
-        )
+        counts = Counter((each.block, setting) for each, settings in evidences.items() for setting in set(settings))
         share = 1 / sum(max(counts[block, 0], counts[block, 1]) for block in {block for block, _ in counts})
         for each, settings in evidences.items():
             when = {} if each.regather is None else {each.regather: 0}
@@ -80,7 +76,7 @@ def _add_sources(terms: Terms, space: Space) -> None:
     @cache
     def with_state(tensor: TensorType, column: Column, optimizer: str) -> Table:
         own = space.tables.bytes(tensor, column)
-        return own + np.array([optimizer_bytes(optimizer, tensor.dtype, int(size)) for size in own])
+        return np.array([size + optimizer_bytes(optimizer, tensor.dtype, int(size)) for size in own])
 
     for tensor in space.graph.sources:
         optimizer = space.trainer.optimizer if space.trainer and space.parts(tensor) else "none"
@@ -94,21 +90,16 @@ class _Snapshot:
     def evidence(self) -> Iterator[tuple[str, _Evidence]]:
         """For each storage that is in use, that of its largest tensors."""
         liveness, step = self.liveness, self.liveness.step
-        outputs, by_storage = set(step.outputs), defaultdict(list)
+        outputs = set(step.outputs)
+        by_storage: defaultdict[Tensor, list[_Evidence]] = defaultdict(list)
         for tensor in (*step.sources, *(t for node in step.nodes[: self.now + 1] for t in node.outputs)):
             if tensor not in liveness.inflated and not (tensor.origin and not tensor.producer):
-                found = (
-                    self._of_gradient(tensor)
-                    if tensor.gradient_of
-                    else self._of_value(tensor, tensor in outputs)
-                )
+                found = self._of_gradient(tensor) if tensor.gradient_of else self._of_value(tensor, tensor in outputs)
                 by_storage[liveness.storage[tensor]] += found
         for storage, found in by_storage.items():
             largest = max((elements(each.type.shape) for each in found), default=0) if len(found) > 1 else 0
             yield from (
-                (self._original(storage).name, e)
-                for e in found
-                if not largest or elements(e.type.shape) == largest
+                (self._original(storage).name, e) for e in found if not largest or elements(e.type.shape) == largest
             )
 
     def _original(self, tensor: Tensor) -> Tensor:
@@ -118,13 +109,9 @@ class _Snapshot:
     def _of_value(self, tensor: Tensor, is_output: bool) -> list[_Evidence]:
         space, position, now = self.space, self.liveness.position, self.now
         original, readers = self._original(tensor), self.liveness.step.readers[tensor]
-        if not (
-            is_output or (readers and position[readers[-1][0].name] >= now) or self._is_written_now(tensor)
-        ):
+        if not (is_output or (readers and position[readers[-1][0].name] >= now) or self._is_written_now(tensor)):
             return []
-        counted = (
-            self.liveness.storage[tensor].producer is None
-        )  # among the sources, so only its copies are new
+        counted = self.liveness.storage[tensor].producer is None  # among the sources, so only its copies are new
         held, found = space.held[original], []
         last_read: dict[tuple[Node, int], Node] = {}
         for node, slot in readers:
@@ -142,9 +129,7 @@ class _Snapshot:
                     regather = space.regather.get(tensor) if from_forward else None
                     ports = (held, read) if counted or regather is not None else (read,)
                     found.append(
-                        _Evidence(
-                            "copied" if len(ports) == 2 else "bytes", tensor.type, ports, regather, block
-                        )
+                        _Evidence("copied" if len(ports) == 2 else "bytes", tensor.type, ports, regather, block)
                     )
                 elif not counted and position[readers[0][0].name] > now:
                     found.append(_Evidence("smaller", tensor.type, (held, read), None, block))

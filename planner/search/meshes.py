@@ -20,9 +20,7 @@ def mesh_shapes(devices: int, per_node: int) -> list[tuple[int, ...]]:
     node = devices if devices <= per_node else math.gcd(devices, per_node)
     flat = [(devices // last, last) for last in range(node, 1, -1) if node % last == 0 and last < devices]
     inside = (
-        [(devices // node, *pair) for pair in _factorings(node, 2)]
-        if node < devices
-        else _factorings(node, MOST_DIMS)
+        [(devices // node, *pair) for pair in _factorings(node, 2)] if node < devices else _factorings(node, MOST_DIMS)
     )
     outside = [(*pair, node) for pair in _factorings(devices // node, 2) if pair[0] >= pair[1] and node > 1]
     return [(devices,), *flat, *inside, *outside]

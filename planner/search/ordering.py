@@ -44,9 +44,7 @@ def elimination_order(
             order.append(variable)
         else:
             heapq.heappush(queue, entry)
-            variable = max(
-                sorted({variable, *neighbours[variable]}), key=lambda v: (degrees[v], len(neighbours[v]))
-            )
+            variable = max(sorted({variable, *neighbours[variable]}), key=lambda v: (degrees[v], len(neighbours[v])))
             cut.append(variable)
         del current[variable]
         own = neighbours[variable]
@@ -70,7 +68,5 @@ def _stages(neighbours: Sequence[set[int]], switches: Collection[int]) -> list[i
             core[other].discard(leaf)
             leaves += [other] * (len(core[other]) < 2)
     joints = set(nx.articulation_points(nx.Graph([(a, b) for a, own in core.items() for b in own if a < b])))
-    late = joints.union(
-        switch for switch in switches if len(neighbours[switch]) > 3 and neighbours[switch] & joints
-    )
+    late = joints.union(switch for switch in switches if len(neighbours[switch]) > 3 and neighbours[switch] & joints)
     return [2 if v in late else 1 if v in core or v in switches else 0 for v in range(len(neighbours))]

@@ -70,9 +70,7 @@ class Search:
     def step(self, recomputed: Sequence[bool]) -> Graph:
         key = tuple(recomputed)
         if self.trainer and key not in self._steps:
-            self._steps[key] = self.trainer.step(
-                [block for block, on in zip(self.blocks, key, strict=True) if on]
-            )
+            self._steps[key] = self.trainer.step([block for block, on in zip(self.blocks, key, strict=True) if on])
         return self._steps.get(key, self.graph)
 
     def offer(self, candidate: Candidate, *, lean: bool = False) -> bool:
@@ -171,8 +169,7 @@ class Search:
         modelled = {name: terms.value(values) for name, terms in self._points.items()}
         if fits:  # the allowances may have been too large
             self._slack = {
-                name: min(slack, candidate.memory.peak - modelled[name])
-                for name, slack in self._slack.items()
+                name: min(slack, candidate.memory.peak - modelled[name]) for name, slack in self._slack.items()
             }
         else:
             point = point if point in modelled else max(modelled, key=modelled.__getitem__)
@@ -185,8 +182,7 @@ class Search:
         columns: list[list[float]] = []
         for _ in range(_MOST_PRICINGS):
             columns += [
-                [terms.value(v) for terms in (self.time, *self._points.values())]
-                for v in self._found[len(columns) :]
+                [terms.value(v) for terms in (self.time, *self._points.values())] for v in self._found[len(columns) :]
             ]
             times, used = np.array(columns)[:, 0] / unit, np.array(columns)[:, 1:].T / self.budget
             # The last variable is memory over the limits, at a price that caps the multipliers.
@@ -202,9 +198,7 @@ class Search:
             if self.out_of_time:
                 break
             least, values = self._solve(prices)
-            reached = self.time.value(values) + prices @ [
-                terms.value(values) for terms in self._points.values()
-            ]
+            reached = self.time.value(values) + prices @ [terms.value(values) for terms in self._points.values()]
             if max(least, reached) - prices @ limits >= mix.fun * unit * (1 - _PRICED_OUT):
                 break
         return mixed

@@ -16,9 +16,7 @@ _IMPROVEMENTS = 3
 
 
 class Solver:
-    def __init__(
-        self, sizes: Sequence[int], scopes: Sequence[tuple[int, ...]], switches: Collection[int]
-    ) -> None:
+    def __init__(self, sizes: Sequence[int], scopes: Sequence[tuple[int, ...]], switches: Collection[int]) -> None:
         """Every objective's terms must lie within `scopes`."""
         self._sizes, self._scopes, self._switches = sizes, scopes, switches
         self._limit = max(_STEP_WORK, 4.0 * max(sizes, default=1) ** 3)

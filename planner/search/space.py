@@ -48,9 +48,7 @@ class Options:
 
 
 class Space:
-    def __init__(
-        self, graph: Graph, prices: Prices, trainer: Trainer | None, blocks: Sequence[Block]
-    ) -> None:
+    def __init__(self, graph: Graph, prices: Prices, trainer: Trainer | None, blocks: Sequence[Block]) -> None:
         self.graph, self.prices, self.trainer, self.blocks = graph, prices, trainer, blocks
         self.tables = Tables(prices)
         self.sizes: list[int] = []
@@ -147,13 +145,9 @@ class Space:
         found = []
         for roles in product([None, *range(tensor.rank)], repeat=len(axes)):
             dims = tuple(
-                tuple(a for a, role in zip(axes, roles, strict=True) if role == dim)
-                for dim in range(tensor.rank)
+                tuple(a for a, role in zip(axes, roles, strict=True) if role == dim) for dim in range(tensor.rank)
             )
-            if all(
-                not own or mesh.size(own) <= counted(size)
-                for own, size in zip(dims, tensor.shape, strict=True)
-            ):
+            if all(not own or mesh.size(own) <= counted(size) for own, size in zip(dims, tensor.shape, strict=True)):
                 found.append(extended(pin.placement, Placement(dims), pin) if pin else Placement(dims))
         return self.tables.column(dict.fromkeys(found))
 
@@ -215,14 +209,10 @@ def _useful_passes(graph: Graph) -> dict[Node, tuple[tuple[int, ...], ...]]:
     possible = {}
     for node in graph.nodes:
         # A group of several passes if two are pending: the rest are made so at no cost.
-        groups = [
-            g for g in node.signature.linear if sum(node.inputs[i] in pending for i in g) >= min(len(g), 2)
-        ]
+        groups = [g for g in node.signature.linear if sum(node.inputs[i] in pending for i in g) >= min(len(g), 2)]
         possible[node] = groups
         if groups or reduces(node.op):
-            pending.update(
-                t for t in node.outputs if len(graph.readers[t]) == 1 and not t.pin and t not in outputs
-            )
+            pending.update(t for t in node.outputs if len(graph.readers[t]) == 1 and not t.pin and t not in outputs)
     useful = {}
     for node in reversed(graph.nodes):
         onward = not gains.isdisjoint(node.outputs)

@@ -25,17 +25,13 @@ class StepTime(Terms):
 
         @cache
         def running(options: Options, backward: bool) -> Table:
-            op, layouts = (
-                (options.gradient_op, options.gradient_layouts) if backward else (options.op, options.layouts)
-            )
+            op, layouts = (options.gradient_op, options.gradient_layouts) if backward else (options.op, options.layouts)
             assert op
             return np.array([prices.op_time_us(op, layout) for layout in layouts])
 
         @cache
         def elementwise(op: BoundOp, column: Column) -> Table:
-            return np.array(
-                [prices.op_time_us(op, prices.elementwise_layout(op, each)) for each in column.placements]
-            )
+            return np.array([prices.op_time_us(op, prices.elementwise_layout(op, each)) for each in column.placements])
 
         self._in_place = cache(self._only_as_held)
         for node, options in space.options.items():
@@ -57,13 +53,9 @@ class StepTime(Terms):
                     )
                 if tensor.role == "parameter" and trainer.optimizer != "none":
                     port = space.held[tensor]
-                    self.add(
-                        port[:1], elementwise(trainer.plain_op(trainer.optimizer, tensor, 2), port.column)
-                    )
+                    self.add(port[:1], elementwise(trainer.plain_op(trainer.optimizer, tensor, 2), port.column))
 
-    def _reshard(
-        self, tensor: Tensor, source: Port, target: Port, repeats: Sequence[Mapping[int, int]] = ()
-    ) -> None:
+    def _reshard(self, tensor: Tensor, source: Port, target: Port, repeats: Sequence[Mapping[int, int]] = ()) -> None:
         """It is paid once, and again under each of the conditions in `repeats`."""
         if source != target:
             table = self._space.tables.time(tensor.type, source.column, target.column)
@@ -82,16 +74,10 @@ class StepTime(Terms):
             read = space.read(node, slot)
             self._reshard(tensor, shared, read, repeats[-1])
             switches = (space.regather.get(tensor), space.recompute.get(node))
-            self.scopes.append(
-                (held.variable, read.variable, *(each for each in switches if each is not None))
-            )
+            self.scopes.append((held.variable, read.variable, *(each for each in switches if each is not None)))
             if tensor.is_weight and shares_memory(node) and shared == held:
-                self.add(
-                    (held.variable, read.variable), self._in_place(tensor.type, held.column, read.column)
-                )
-        self._reshard(
-            tensor, held, shared, min(filter(None, repeats), key=lambda each: len(each[0]), default=())
-        )
+                self.add((held.variable, read.variable), self._in_place(tensor.type, held.column, read.column))
+        self._reshard(tensor, held, shared, min(filter(None, repeats), key=lambda each: len(each[0]), default=()))
 
     def _repeats(self, tensor: Tensor, node: Node, slot: int) -> list[dict[int, int]]:
         """When the backward pass has to make the copy that this op reads a second time."""

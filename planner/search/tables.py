@@ -26,7 +26,7 @@ class Column:
 class _Network(NamedTuple):
     """All placements of one rank, and the moves between them."""
 
-    index: dict[Placement, int]
+    numbers: dict[Placement, int]
     starts: Assignment
     ends: Assignment
     kinds: Assignment
@@ -50,9 +50,7 @@ class Tables:
         return self._column(tuple(placements))
 
     def _bytes(self, tensor: TensorType, column: Column) -> Table:
-        return np.array(
-            [self.prices.local_bytes(tensor, placement) for placement in column.placements], float
-        )
+        return np.array([self.prices.local_bytes(tensor, placement) for placement in column.placements], float)
 
     def _copied(self, tensor: TensorType, held: Column, read: Column) -> Table:
         """The bytes of the copy that a reader needs."""
@@ -75,15 +73,11 @@ class Tables:
 
     @staticmethod
     def _split_dims(column: Column) -> set[int]:
-        return {
-            dim
-            for dim, axes in enumerate(zip(*(p.dims for p in column.placements), strict=True))
-            if any(axes)
-        }
+        return {dim for dim, axes in enumerate(zip(*(p.dims for p in column.placements), strict=True)) if any(axes)}
 
     def _find(self, column: Column, dims: tuple[int, ...]) -> list[int]:
         index, placements = (
-            self._network(len(dims)).index,
+            self._network(len(dims)).numbers,
             map(self.prices.router.effective, column.placements),
         )
         return [index[Placement(tuple(p.dims[dim] for dim in dims), p.partial)] for p in placements]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,16 +25,15 @@ class Terms:
         self.terms: list[Term] = []
         self._tables: dict[Hashable, tuple[Table, Table | None]] = {}
 
-    def add(
-        self, scope: Sequence[int], table: Table, when: Mapping[int, int] | None = None, weight: float = 1
-    ) -> None:
+    def add(self, scope: Sequence[int], table: Table, when: Mapping[int, int] | None = None, weight: float = 1) -> None:
         """Add `weight * table`, counted only while the switches in `when` have these values."""
         scope = (*scope, *when) if when else scope
         order = tuple(sorted([i for i, v in enumerate(scope) if self.sizes[v] > 1], key=scope.__getitem__))
-        key = (id(table), order, tuple(when.values()) if when else (), weight)
+        settings: tuple[Any, ...] = tuple(when.values()) if when else ()
+        key = (id(table), order, settings, weight)
         if key not in self._tables:
             full = np.zeros([self.sizes[variable] for variable in scope])
-            full[(..., *key[2])] = weight * table
+            full[..., *settings] = weight * table
             fixed = [i for i in range(len(scope)) if i not in order]
             full = full.transpose([*order, *fixed]).reshape([full.shape[i] for i in order]).copy()
             self._tables[key] = (table, full if full.any() else None)  # holding `table` keeps its id unique
@@ -50,9 +49,7 @@ class Terms:
         return [(tables[key], np.array(each, np.intp).T) for key, each in scopes.items()]
 
     def value(self, values: Assignment) -> float:
-        return float(
-            sum(table[tuple(values[s])].sum() * (1 if len(s) else s.shape[1]) for table, s in self._groups)
-        )
+        return float(sum(table[tuple(values[s])].sum() * (1 if len(s) else s.shape[1]) for table, s in self._groups))
 
     def along_splice(self, left: Assignment, right: Assignment) -> Table:
         """For each `cut`, the value when the variables before it are `left`'s and the rest `right`'s."""
@@ -66,9 +63,7 @@ class Terms:
                 places.append(variables + 1)
                 changes.append(after - before)
                 before = after
-        return np.cumsum(
-            np.bincount(np.concatenate(places), np.concatenate(changes), len(left) + 1), dtype=float
-        )
+        return np.cumsum(np.bincount(np.concatenate(places), np.concatenate(changes), len(left) + 1), dtype=float)
 
 
 def without(terms: Iterable[Term], fixed: Mapping[int, int | None]) -> list[Term]:
@@ -83,8 +78,8 @@ def without(terms: Iterable[Term], fixed: Mapping[int, int | None]) -> list[Term
                 for dim, variable in reversed(list(enumerate(term.scope))):
                     if variable in fixed:
                         value = fixed[variable]
-                        table = table.min(axis=dim) if value is None else table.take(value, axis=dim)
-                tables[key] = np.asarray(table)
+                        table = np.asarray(table.min(axis=dim) if value is None else table.take(value, axis=dim))
+                tables[key] = table
             term = Term(tuple(variable for variable in term.scope if variable not in fixed), tables[key])
         result.append(term)
     return result

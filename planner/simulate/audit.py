@@ -16,9 +16,7 @@ Finding = tuple[int, Notice]
 """With its tick: `2i` for the reshards before op `i`, and `2i + 1` for the op."""
 
 
-def step_failure(
-    plan: Plan, reshard: Reshard, index: int, cause: object, code: str = "wrong_reshard"
-) -> Finding:
+def step_failure(plan: Plan, reshard: Reshard, index: int, cause: object, code: str = "wrong_reshard") -> Finding:
     step, name = reshard.steps[index], reshard.tensor.name
     over = "+".join(map(plan.graph.mesh.name, step.axes))
     message = f"The {step.collective} over {over} in the reshard of {name!r} is wrong: {cause}."
@@ -42,14 +40,14 @@ def _availability(plan: Plan) -> Iterator[Finding]:
     def need(tick: int, tensor: Tensor, placement: Placement, subject: str, where: str) -> Iterator[Finding]:
         if placement not in exists[tensor]:
             have = " and ".join(sorted(each.describe(mesh) for each in exists[tensor])) or "not written yet"
-            message = f"{subject} {tensor.name!r} as {placement.describe(mesh)}, but it is {have}, and no reshard makes that."
+            message = (
+                f"{subject} {tensor.name!r} as {placement.describe(mesh)}, but it is {have}, and no reshard makes that."
+            )
             yield tick, Notice("missing_reshard", message, where)
 
     for position, node in enumerate([*graph.nodes, None]):
         for reshard in before[position]:
-            yield from need(
-                2 * position, reshard.tensor, reshard.source, "A reshard starts from", reshard.tensor.name
-            )
+            yield from need(2 * position, reshard.tensor, reshard.source, "A reshard starts from", reshard.tensor.name)
             exists[reshard.tensor].add(reshard.target)
         for tensor in graph.nodes[position - 1].outputs if position else ():
             yield from need(2 * position, tensor, plan.held[tensor], "The plan holds", tensor.name)
@@ -71,14 +69,13 @@ def _route(plan: Plan, reshard: Reshard) -> Iterator[Finding]:
     for index, step in enumerate(reshard.steps):
         try:
             if (sent := Change(here, step, mesh).bytes_sent(reshard.tensor.type)) != step.bytes:
-                yield step_failure(
-                    plan, reshard, index, f"it sends {sent:,} bytes, not {step.bytes:,}", "wrong_bytes"
-                )
+                yield step_failure(plan, reshard, index, f"it sends {sent:,} bytes, not {step.bytes:,}", "wrong_bytes")
         except Mismatch as error:
             yield step_failure(plan, reshard, index, error)
         here = step.to
     if here != reshard.target:
-        message = f"The steps of the reshard of {name!r} end at {here.describe(mesh)}, not at {reshard.target.describe(mesh)}."
+        ends = f"end at {here.describe(mesh)}, not at {reshard.target.describe(mesh)}"
+        message = f"The steps of the reshard of {name!r} {ends}."
         yield 2 * reshard.position, Notice("wrong_reshard", message, name)
 
 

@@ -38,15 +38,11 @@ def addends(whole: Array, count: int, kind: str, rng: np.random.Generator) -> li
     noise = rng.standard_normal((count, *whole.shape))
     if whole.dtype == bool:
         return [
-            np.where(
-                owner == i, whole, whole | (n > 0) if kind in ("all", "min", "prod") else whole & (n > 0)
-            )
+            np.where(owner == i, whole, whole | (n > 0) if kind in ("all", "min", "prod") else whole & (n > 0))
             for i, n in enumerate(noise)
         ]
     is_float = whole.dtype.kind in "fc"
-    noise = (
-        2 * noise * np.where(np.abs(whole) < 1e300, np.abs(whole), 0) if is_float else (3 * noise).astype(int)
-    )
+    noise = 2 * noise * np.where(np.abs(whole) < 1e300, np.abs(whole), 0) if is_float else (3 * noise).astype(int)
     if kind in ("sum", "avg"):
         parts = [whole * (count if kind == "avg" else 1) - noise[1:].sum(axis=0), *noise[1:]]
     elif kind == "prod":
@@ -75,14 +71,13 @@ def difference(found: Array, expected: Array, scale: float, relative: float = _R
         return None
     close = found == expected
     if expected.dtype.kind in "fc":
-        close = np.isclose(
-            found, expected, relative, scale * relative * _OF_SCALE / _RELATIVE, equal_nan=True
-        )
+        close = np.isclose(found, expected, relative, scale * relative * _OF_SCALE / _RELATIVE, equal_nan=True)
         close |= ~np.isfinite(found) & ~np.isfinite(expected) & (np.isnan(found) | np.isnan(expected))
     if close.all():
         return None
     at = tuple(map(int, np.argwhere(~close)[0]))
-    return f"has {found[at]:.6g} at {list(at)} and should have {expected[at]:.6g} ({np.sum(~close)} of {close.size} differ)"
+    count = f"{np.sum(~close)} of {close.size} differ"
+    return f"has {found[at]:.6g} at {list(at)} and should have {expected[at]:.6g} ({count})"
 
 
 class Devices:
@@ -97,16 +92,13 @@ class Devices:
         """
         used = {axis for placement in placements for axis in placement.axes} - set(together)
         ranges = [range(size if axis in used else 1) for axis, size in enumerate(self.mesh.shape)]
-        return itertools.product(
-            *(sorted({*each[:2], each[-1]}) if self.sampled else each for each in ranges)
-        )
+        return itertools.product(*(sorted({*each[:2], each[-1]}) if self.sampled else each for each in ranges))
 
     def group(self, device: Device, axes: Axes) -> list[Device]:
         """The devices that differ from this one only along `axes`, the first axis slowest."""
         places = itertools.product(*(range(self.mesh.shape[axis]) for axis in axes))
         return [
-            tuple(dict(zip(axes, place, strict=True)).get(a, own) for a, own in enumerate(device))
-            for place in places
+            tuple(dict(zip(axes, place, strict=True)).get(a, own) for a, own in enumerate(device)) for place in places
         ]
 
     def deal(self, whole: Array, placement: Placement, rng: np.random.Generator) -> Callable[[Device], Array]:
@@ -144,6 +136,4 @@ class Devices:
             found = misshapen[0] if misshapen else combine(group, placement.kind)
             if fault := difference(found, expected, scale):
                 holder = f"the {placement.kind} over the group of device" if placement.partial else "device"
-                raise Mismatch(
-                    f"of {name!r} {placement.describe(self.mesh)}, {holder} {list(device)} {fault}"
-                )
+                raise Mismatch(f"of {name!r} {placement.describe(self.mesh)}, {holder} {list(device)} {fault}")

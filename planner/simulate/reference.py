@@ -48,9 +48,7 @@ def execute(graph: Graph, nodes: Sequence[Node], values: dict[Tensor, Array]) ->
         arrays = [values[tensor] for tensor in node.inputs]
         if not node.signature.differentiable or not any(tensor.type.is_float for tensor in node.outputs):
             arrays = list(map(xp.detach, arrays))
-        values.update(
-            zip(node.outputs, run_whole(sized(node, arrays, graph), arrays, random_key(node)), strict=True)
-        )
+        values.update(zip(node.outputs, run_whole(sized(node, arrays, graph), arrays, random_key(node)), strict=True))
 
 
 def given_or_drawn(graph: Graph, given: Mapping[str, Array]) -> dict[Tensor, Array]:

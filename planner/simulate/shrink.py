@@ -29,17 +29,13 @@ def shrunk_shapes(op: BoundOp, layout: Layout, mesh: Mesh, cautious: bool) -> tu
     fixed = {factor for factor in forward.whole if cautious or holders[factor] < 2}
     fixed.update(factor for dim in dims if cautious and len(dim) > 1 for factor in dim)
     pieces = [1] * len(signature.sizes)
-    for operand, placement in zip(
-        signature.inputs + signature.outputs, layout.inputs + layout.outputs, strict=True
-    ):
+    for operand, placement in zip(signature.inputs + signature.outputs, layout.inputs + layout.outputs, strict=True):
         for dim, axes in zip(operand, placement.dims, strict=True):
             left = mesh.size(axes)
             for factor in dim:
                 pieces[factor] = math.lcm(pieces[factor], left)
                 left //= math.gcd(left, counted(signature.sizes[factor]))
-    sizes = [
-        counted(s) if f in fixed else shrunk(counted(s), pieces[f]) for f, s in enumerate(signature.sizes)
-    ]
+    sizes = [counted(s) if f in fixed else shrunk(counted(s), pieces[f]) for f, s in enumerate(signature.sizes)]
     inputs, outputs = (
         [tuple(math.prod(sizes[factor] for factor in dim) for dim in operand) for operand in side]
         for side in (signature.inputs, signature.outputs)

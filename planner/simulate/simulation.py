@@ -53,9 +53,7 @@ class Simulation:
             if isinstance(item, Reshard):
                 self._check_reshard(item, value(item.tensor))
                 continue
-            values.update(
-                zip(item.outputs, self._run(position, item, list(map(value, item.inputs))), strict=True)
-            )
+            values.update(zip(item.outputs, self._run(position, item, list(map(value, item.inputs))), strict=True))
             for tensor in {tensor for tensor in item.inputs if last_use[tensor] is item} - keep:
                 del values[tensor]
         return {tensor: value(tensor) for tensor in keep}
@@ -81,12 +79,12 @@ class Simulation:
             ]
             shape = list(map(shrunk, map(counted, item.tensor.type.shape), pieces))
             if math.prod(shape) > _MOST_STAND_IN_ELEMENTS:
-                message = f"The reshard of {item.tensor.name!r} is too large even when reduced; only its steps were checked."
+                message = (
+                    f"The reshard of {item.tensor.name!r} is too large even when reduced; only its steps were checked."
+                )
                 self.unchecked.append(Notice("too_large", message, item.tensor.name))
             else:
-                self._check_reshard(
-                    item, draw(shape, item.tensor.type.dtype, 100, generator(item.tensor.name))
-                )
+                self._check_reshard(item, draw(shape, item.tensor.type.dtype, 100, generator(item.tensor.name)))
         return len(seen)
 
     def _in_order(self) -> Iterator[tuple[int, Node | Reshard]]:
@@ -106,9 +104,7 @@ class Simulation:
 
     def _skip(self, node: Node, code: str, why: str) -> None:
         self.exact = False
-        self.unchecked.append(
-            Notice(code, f"Op {node.name!r} ({node.type}) {why}, so it was not checked.", node.name)
-        )
+        self.unchecked.append(Notice(code, f"Op {node.name!r} ({node.type}) {why}, so it was not checked.", node.name))
 
     def _compare(self, node: Node, op: BoundOp, inputs: list[Array], outputs: list[Array]) -> Mismatch | None:
         try:
@@ -138,9 +134,7 @@ class Simulation:
             return list(map(made_up, node.outputs))
         for tensor, x in zip(node.outputs, outputs, strict=True):
             shape = tensor.type.shape
-            if x.ndim != len(shape) or any(
-                isinstance(a, int) and a != b for a, b in zip(shape, x.shape, strict=True)
-            ):
+            if x.ndim != len(shape) or any(isinstance(a, int) and a != b for a, b in zip(shape, x.shape, strict=True)):
                 self._fail(tick, node, f"its kernel makes {tensor.name!r} {list(x.shape)}, not {tensor.type}")
                 return list(map(made_up, node.outputs))
         if mismatch := self._compare(node, op, inputs, outputs):
@@ -166,8 +160,7 @@ class Simulation:
                 continue
             rng, bound = generator(node.name), max(sum(read + written, (2,)))
             inputs = [
-                draw(shape, tensor.dtype, bound, rng)
-                for shape, tensor in zip(read, signature.input_types, strict=True)
+                draw(shape, tensor.dtype, bound, rng) for shape, tensor in zip(read, signature.input_types, strict=True)
             ]
             inputs = [np.asarray(np.abs(x) * 1.5) if positive and x.dtype.kind == "f" else x for x in inputs]
             with suppress(*KERNEL_ERRORS):

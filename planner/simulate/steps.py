@@ -48,9 +48,7 @@ class Change:
             possible = old.partial == new.partial and set(self.axes).isdisjoint(old.partial)
         else:
             expected = {name: set(self.axes if name in _EFFECTS[self.collective] else ()) for name in effects}
-            possible = effects == expected and not any(
-                a and b for a, b in zip(self.joined, self.cut, strict=True)
-            )
+            possible = effects == expected and not any(a and b for a, b in zip(self.joined, self.cut, strict=True))
         if not possible or (old.kind != new.kind and set(old.partial) & set(new.partial)):
             raise Mismatch(f"it cannot turn {source.describe(mesh)} into {step.to.describe(mesh)}")
 
@@ -62,9 +60,7 @@ class Change:
             self.mesh.size(self.axes),
         )
         before, after = (placement.block(shape, self.mesh, first) for placement in (self.source, self.target))
-        message = ITEMSIZE[tensor.dtype] * math.prod(
-            min(a.stop, b.stop) for a, b in zip(before, after, strict=True)
-        )
+        message = ITEMSIZE[tensor.dtype] * math.prod(min(a.stop, b.stop) for a, b in zip(before, after, strict=True))
         special = {
             "slice": 0,
             "to_partial": 0,
@@ -76,9 +72,7 @@ class Change:
     def exchange(self, group: Sequence[Device], pieces: Sequence[Array], shape: Sequence[int]) -> list[Array]:
         """What each device of one group holds afterwards."""
         if self.collective == "permute":
-            holder = {
-                str(self.source.block(shape, self.mesh, d)): x for d, x in zip(group, pieces, strict=True)
-            }
+            holder = {str(self.source.block(shape, self.mesh, d)): x for d, x in zip(group, pieces, strict=True)}
             wanted = [str(self.target.block(shape, self.mesh, device)) for device in group]
             if not holder.keys() >= set(wanted):
                 raise Mismatch("a device needs a block that no one device of its group holds")
@@ -114,7 +108,5 @@ def check_step(change: Change, whole: Array, name: str, devices: Devices, rng: n
         after: dict[Device, Array] = {}
         for first in devices.group(leader, others):
             group = devices.group(first, change.axes)
-            after.update(
-                zip(group, change.exchange(group, list(map(held_by, group)), whole.shape), strict=True)
-            )
+            after.update(zip(group, change.exchange(group, list(map(held_by, group)), whole.shape), strict=True))
         devices.check(after, whole, change.target, scale, name)

@@ -33,9 +33,7 @@ class Sources:
     def __init__(self, graph: Graph) -> None:
         self.bounds: dict[Tensor, int] = {}
         for node in reversed(graph.nodes):
-            own = {
-                slot: counted(size) for slot, size in node.signature.bounds.items() if slot < len(node.inputs)
-            }
+            own = {slot: counted(size) for slot, size in node.signature.bounds.items() if slot < len(node.inputs)}
             passed = [self.bounds[tensor] for tensor in node.outputs if tensor in self.bounds]
             if passed and node.type == "cumsum":  # positions counted from a mask
                 passed = [2]
@@ -55,7 +53,5 @@ class Sources:
             return draw(shape, "bool", 0, rng).astype(dtype)  # integers that index nothing are mostly masks
         values = draw(shape, dtype, self.bounds.get(tensor, 0), rng)
         if tensor.role == "parameter" and tensor.type.is_float and len(shape) > 1:
-            values /= math.sqrt(
-                max(values.size / max(shape[0], 1), 1)
-            )  # keeps a deep model's values in range
+            values /= math.sqrt(max(values.size / max(shape[0], 1), 1))  # keeps a deep model's values in range
         return values

@@ -40,7 +40,8 @@ def verify(document: Document, original: Original | None = None) -> Verdict:
     late: list[Notice] = []
     if small or original:
         verdict.notes.append(
-            f"Ran {len(graph.nodes):,} ops and {len(plan.reshards):,} reshards on {graph.mesh.devices:,} simulated devices."
+            f"Ran {len(graph.nodes):,} ops and {len(plan.reshards):,} reshards"
+            f" on {graph.mesh.devices:,} simulated devices."
         )
         late = _run_whole(simulation, original, verdict)
     else:
@@ -50,11 +51,10 @@ def verify(document: Document, original: Original | None = None) -> Verdict:
         )
     if sampled:
         verdict.notes.append(
-            "Every group of a collective or pending result is whole; of the other devices, the first two and the last along each mesh dim were run."
+            "Every group of a collective or pending result is whole; of the other devices,"
+            " the first two and the last along each mesh dim were run."
         )
-    verdict.failures = [
-        notice for _, notice in sorted(findings + simulation.failures, key=lambda each: each[0])
-    ] + late
+    verdict.failures = [notice for _, notice in sorted(findings + simulation.failures, key=lambda each: each[0])] + late
     verdict.unchecked[:0] = simulation.unchecked
     return verdict
 
@@ -75,13 +75,9 @@ def _run_whole(simulation: Simulation, original: Original | None, verdict: Verdi
         return failures
     if gradients:
         failures += check_gradients(graph, values)
-        verdict.notes.append(
-            "Compared each parameter's gradient with automatic differentiation of the forward pass."
-        )
+        verdict.notes.append("Compared each parameter's gradient with automatic differentiation of the forward pass.")
     if original:
-        failures += check_outputs(
-            graph, values, original.run({tensor.name: values[tensor] for tensor in inputs})
-        )
+        failures += check_outputs(graph, values, original.run({tensor.name: values[tensor] for tensor in inputs}))
         verdict.notes.append("Used the model file's weights, and compared the outputs with its own.")
     return failures
 
@@ -90,23 +86,17 @@ def weights_of(graph: Graph, original: Original) -> Mapping[str, Array]:
     """The file's values for what the plan has none of."""
     needed = [tensor for tensor in graph.sources if tensor.role != "input" and tensor.value is None]
     for tensor in needed:
-        if (
-            tensor.name not in original.weights
-            or tuple(original.weights[tensor.name].shape) != tensor.type.shape
-        ):
-            message = f"the model file has no tensor {tensor.name!r} of shape {tensor.type}. Give the file that was planned."
+        if tensor.name not in original.weights or tuple(original.weights[tensor.name].shape) != tensor.type.shape:
+            message = (
+                f"the model file has no tensor {tensor.name!r} of shape {tensor.type}. Give the file that was planned."
+            )
             raise PlannerError("wrong_model", message, "model")
     return {tensor.name: original.weights[tensor.name] for tensor in needed}
 
 
 def with_known_sizes(document: Document, plan: Plan, verdict: Verdict) -> Plan:
     """A plan for unknown sizes must hold for any, so it is run with some."""
-    sizes = {
-        size
-        for tensor in plan.graph.tensors.values()
-        for size in tensor.type.shape
-        if not isinstance(size, int)
-    }
+    sizes = {size for tensor in plan.graph.tensors.values() for size in tensor.type.shape if not isinstance(size, int)}
     sizes |= {a for node in plan.graph.nodes for a in node.op.attrs.values() if isinstance(a, Symbolic)}
     symbols = sorted({name for size in sizes for name in symbols_in(size)})
     sources = {t.name for t in plan.graph.sources if not all(isinstance(size, int) for size in t.type.shape)}
@@ -115,9 +105,7 @@ def with_known_sizes(document: Document, plan: Plan, verdict: Verdict) -> Plan:
     for numbers in _STAND_INS:
         dims = {name: numbers[i % len(numbers)] for i, name in enumerate(symbols)}
         tensors = [
-            {**t, "shape": [numbers[0] if size == -1 else size for size in t["shape"]]}
-            if t["name"] in sources
-            else t
+            {**t, "shape": [numbers[0] if size == -1 else size for size in t["shape"]]} if t["name"] in sources else t
             for t in document["tensors"]
         ]
         with suppress(PlannerError):
@@ -125,6 +113,4 @@ def with_known_sizes(document: Document, plan: Plan, verdict: Verdict) -> Plan:
             shown = ", ".join(f"{name}={size}" for name, size in dims.items()) or f"{numbers[0]} for -1"
             verdict.notes.append(f"Some sizes are not known, so it ran with {shown}.")
             return sized
-    raise PlannerError(
-        "unknown_size", "the plan has unknown sizes that no stand-in fits. Plan it with --dim.", "dim"
-    )
+    raise PlannerError("unknown_size", "the plan has unknown sizes that no stand-in fits. Plan it with --dim.", "dim")

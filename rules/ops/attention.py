@@ -67,9 +67,7 @@ def _rotary(
     """In Paddle's naming, the neox style rotates neighbours and the other rotates halves."""
     width, time = q.shape[-1], 0 if time_major else 1
     lane = np.arange(width)
-    pair, second = (
-        (lane // 2, lane % 2) if use_neox_rotary_style else (lane % (width // 2), lane // (width // 2))
-    )
+    pair, second = (lane // 2, lane % 2) if use_neox_rotary_style else (lane % (width // 2), lane // (width // 2))
     partner = lane ^ 1 if use_neox_rotary_style else (lane + width // 2) % width
     angle = along(shard.inputs[0].positions(time), time, 4) * rotary_emb_base ** (-2 * pair / width)
     return q * np.cos(angle) + q[..., partner] * (2 * second - 1) * np.sin(angle)

@@ -65,13 +65,10 @@ def windows_of(
     strides, dilations, paddings = strides or [1] * rank, dilations or [1] * rank, paddings or [0] * rank
     paddings = [width for width in paddings for _ in range(2)] if len(paddings) == rank else paddings
     counts = {len(kernel), len(strides), len(dilations), len(paddings) / 2}
-    require(
-        rank and counts == {rank}, f"the window, strides, paddings and dilations must each cover {rank} dims."
-    )
+    require(rank and counts == {rank}, f"the window, strides, paddings and dilations must each cover {rank} dims.")
     require(min(*strides, *dilations) > 0, "strides and dilations must be positive.")
     windows = [
-        Window(*row)
-        for row in zip(sizes, kernel, strides, dilations, paddings[::2], paddings[1::2], strict=True)
+        Window(*row) for row in zip(sizes, kernel, strides, dilations, paddings[::2], paddings[1::2], strict=True)
     ]
     for dim, window in enumerate(windows if algorithm != "EXPLICIT" else []):
         total = (-(-window.size // window.stride) - 1) * window.stride + window.span - window.size
@@ -122,9 +119,7 @@ def _convolution(
     sizes = {"g": groups} | {name.rstrip("!"): size for name, size in zip(spatial, shape, strict=True)}
     # Within groups, a piece of the channels would look like fewer groups.
     inner, outer = ("(g c)", "(g o)") if groups == 1 else ("(g c!)", "(g o!)")
-    notation = spell(
-        [_image(inner, whole, data_format), filter_dims + whole], [_image(outer, spatial, data_format)]
-    )
+    notation = spell([_image(inner, whole, data_format), filter_dims + whole], [_image(outer, spatial, data_format)])
     return bind(notation, x, weight, sizes=sizes, linear=((0,), (1,)))
 
 
@@ -192,9 +187,7 @@ def _conv_transpose(
     x = xp.moveaxis(x, channel, 1)
     windows = windows_of(x.shape[2:], weight.shape[2:], strides, paddings, dilations, padding_algorithm)
     plain = []
-    for dim, (w, size) in enumerate(
-        zip(windows, _spread_shape(windows, output_padding, output_size), strict=True), 2
-    ):
+    for dim, (w, size) in enumerate(zip(windows, _spread_shape(windows, output_padding, output_size), strict=True), 2):
         source, gap = np.divmod(np.arange(size + w.span - 1) - (w.span - 1 - w.before), w.stride)
         rows = np.where((gap == 0) & (source >= 0) & (source < w.size), source, w.size)
         x = take(pad_with(x, [(0, int(i == dim)) for i in range(x.ndim)]), rows, dim)

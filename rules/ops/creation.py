@@ -32,9 +32,7 @@ def full_like(x: TensorType, *, value: Number = 0.0, dtype: Dtype | None = None)
 def arange(*, start: Number = 0, end: Number, step: Number = 1, dtype: Dtype = "int64") -> Signature:
     require(step != 0, "step cannot be 0.")
     bounds = (start, end, step)
-    require(
-        all(math.isfinite(x) for x in bounds if isinstance(x, float)), "start, end and step must be finite."
-    )
+    require(all(math.isfinite(x) for x in bounds if isinstance(x, float)), "start, end and step must be finite.")
     if all(isinstance(x, int | float) for x in bounds):
         length: Size = math.ceil(max(0, min((end - start) / step, 2**63)))  # the quotient may be infinite
     else:

@@ -61,7 +61,7 @@ def _trunc_divide(x: Array, y: Array) -> Array:
     return xp.sign(x) * xp.sign(y) * xp.floor_divide(xp.abs(x), xp.abs(y))
 
 
-_REAL_VALUED: dict[str, Kernel] = {
+_REAL_VALUED: dict[str, Any] = {
     **{name: _numpy(name) for name in ("cos", "cosh", "exp", "expm1", "sin", "sinh", "sqrt", "tan", "tanh")},
     **{name: _numpy(name) for name in ("log", "log10", "log1p", "log2")},
     **{f"a{name}": _numpy(f"arc{name}") for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
@@ -99,7 +99,7 @@ _UNARY: dict[str, Kernel] = {
     "softshrink": lambda x, *, threshold=0.5: x - _clip(x, -threshold, threshold),
     "thresholded_relu": lambda x, *, threshold=1.0, value=0.0: xp.where(x > threshold, x, value),
 }
-_UNARY_STEPS: dict[str, Kernel] = {
+_UNARY_STEPS: dict[str, Any] = {
     **{name: _numpy(name) for name in ("ceil", "floor", "sign", "trunc")},
     "bitwise_not": lambda x: ~x,
     "round": lambda x, *, decimals=0: xp.round(x, decimals),
@@ -111,10 +111,7 @@ _BINARY: dict[str, Kernel] = {
     "swiglu": lambda x, y: x * sigmoid(x) * y,
 }
 _BINARY_STEPS: dict[str, Kernel] = {
-    **{
-        name: _numpy(name)
-        for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "floor_divide", "heaviside")
-    },
+    **{name: _numpy(name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "floor_divide", "heaviside")},
     "bitwise_left_shift": _numpy("left_shift"),
     "bitwise_right_shift": _numpy("right_shift"),
     "trunc_divide": _trunc_divide,
@@ -227,9 +224,7 @@ register("bernoulli", unary(differentiable=False), lambda x, *, shard: shard.uni
 register("poisson", unary(differentiable=False), _poisson)
 
 
-def _adamw(
-    parameter: Array, gradient: Array, *, learning_rate: float = 1e-3, weight_decay: float = 0.01
-) -> Array:
+def _adamw(parameter: Array, gradient: Array, *, learning_rate: float = 1e-3, weight_decay: float = 0.01) -> Array:
     """The first step, when both moments are zero."""
     return parameter - learning_rate * (gradient / (xp.abs(gradient) + 1e-8) + weight_decay * parameter)
 

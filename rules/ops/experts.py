@@ -15,9 +15,7 @@ def _expert_matmul(x: Array, experts: Array, chosen: Array, *, shard: Shard, tra
     held = shard.inputs[1]
     mine = xp.equal((chosen % max(held.shape[0], 1))[..., None], held.positions(0))
     weights = xp.swapaxes(experts, 1, 2) if transpose_weight else experts
-    spread = xp.reshape(
-        mine[..., None] * x[..., None, :], (*chosen.shape, weights.shape[0] * weights.shape[1])
-    )
+    spread = xp.reshape(mine[..., None] * x[..., None, :], (*chosen.shape, weights.shape[0] * weights.shape[1]))
     return xp.matmul(spread, xp.reshape(weights, (spread.shape[-1], weights.shape[2])))
 
 
@@ -26,9 +24,7 @@ def expert_matmul(
     x: TensorType, experts: TensorType, chosen: TensorType, *, transpose_weight: bool = False
 ) -> Signature:
     """Each row of x times the matrix of its chosen expert. Split experts leave a pending sum."""
-    require(
-        "int" in chosen.dtype, f"the choices are {chosen.dtype}. Give them an integer dtype.", "bad_dtype"
-    )
+    require("int" in chosen.dtype, f"the choices are {chosen.dtype}. Give them an integer dtype.", "bad_dtype")
     rows = names(chosen.rank)
     notation = spell([[*rows, "k"], ["e n k" if transpose_weight else "e k n"], rows], [[*rows, "n"]])
     signature = bind(notation, x, experts, chosen, linear=((0,), (1,)))

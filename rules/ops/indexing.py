@@ -27,9 +27,7 @@ def _own_rows(x: Array, index: Array, dim: int, box: Box) -> tuple[Array, Array]
 
 def _grid(shape: Sequence[int], index: Array, dim: int) -> tuple[Array, ...]:
     rank = len(shape)
-    return tuple(
-        index if i == dim % rank else along(np.arange(size), i, rank) for i, size in enumerate(shape)
-    )
+    return tuple(index if i == dim % rank else along(np.arange(size), i, rank) for i, size in enumerate(shape))
 
 
 def pick(x: Array, index: Array, dim: int) -> Array:
@@ -42,9 +40,7 @@ def _lookup(notation: str, *inputs: TensorType, table: int, dim: int) -> Signatu
     source, index = inputs[table], inputs[1 - table]
     require("int" in index.dtype, f"its indices are {index.dtype}. Give them an integer dtype.", "bad_dtype")
     notation = notation.replace("v", "v!") if source.dtype == "bool" else notation
-    return bind(
-        notation, *inputs, dtypes=[source.dtype], linear=((table,),), bounds={1 - table: source.shape[dim]}
-    )
+    return bind(notation, *inputs, dtypes=[source.dtype], linear=((table,),), bounds={1 - table: source.shape[dim]})
 
 
 def _gather(x: Array, index: Array, *, shard: Shard, axis: int) -> Array:
@@ -121,9 +117,7 @@ def gather_nd(x: TensorType, index: TensorType, *, batch_dims: int = 0) -> Signa
     return bind(spell([dims, index_dims], [rows]), x, index, dtypes=[x.dtype], linear=((0,),), bounds=bounds)
 
 
-def _write(
-    x: Array, coordinates: Sequence[Array], values: Array, mode: str, include_self: bool = True
-) -> Array:
+def _write(x: Array, coordinates: Sequence[Array], values: Array, mode: str, include_self: bool = True) -> Array:
     """`x[coordinates] = values`, or combined by `mode`. Among equal indices the last write wins."""
     head, tail = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
     flat: Array = 0
@@ -164,9 +158,7 @@ Combine = Literal["assign", "add", "mul", "amax", "amin"]
 
 
 @op("scatter_nd", lambda x, index, updates, *, reduce: _write(x, _columns(index), updates, reduce))
-def scatter_nd(
-    x: TensorType, index: TensorType, updates: TensorType, *, reduce: Combine = "assign"
-) -> Signature:
+def scatter_nd(x: TensorType, index: TensorType, updates: TensorType, *, reduce: Combine = "assign") -> Signature:
     dims, index_dims, rows, bounds = _nd_dims(x, index)
     notation = spell([dims, index_dims, rows], [dims])
     return _written(
@@ -183,9 +175,7 @@ def scatter_nd_add(x: TensorType, index: TensorType, updates: TensorType) -> Sig
     "index_put",
     lambda x, indices, value, *, accumulate: _write(x, [indices], value, "add" if accumulate else "assign"),
 )
-def index_put(
-    x: TensorType, indices: TensorType, value: TensorType, *, accumulate: bool = False
-) -> Signature:
+def index_put(x: TensorType, indices: TensorType, value: TensorType, *, accumulate: bool = False) -> Signature:
     require(x.rank and "int" in indices.dtype, "it writes rows of x at integer indices.", "bad_dtype")
     dims, rows = names(x.rank, [0]), names(indices.rank, prefix="i")
     notation = spell([dims, rows, aligned(value, rows + dims[1:])], [dims])
@@ -201,9 +191,7 @@ def scatter(x: TensorType, index: TensorType, updates: TensorType) -> Signature:
     return index_put(x, index, updates)
 
 
-def _put_along_axis(
-    arr: Array, indices: Array, values: Array, *, axis: int, reduce: str, include_self: bool
-) -> Array:
+def _put_along_axis(arr: Array, indices: Array, values: Array, *, axis: int, reduce: str, include_self: bool) -> Array:
     return _write(arr, _grid(arr.shape, indices, axis), values, reduce, include_self)
 
 

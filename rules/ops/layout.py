@@ -21,9 +21,7 @@ MAX_PARTS = 65_536
 def resized(x: TensorType, *outputs: Mapping[int, Size | None], **traits: Any) -> Signature:
     """Each output gives some of x's dims a new size, or with None drops them."""
     dims = names(x.rank, {dim for changes in outputs for dim in changes})
-    sizes = {
-        f"o{i}_{d}": size for i, new in enumerate(outputs) for d, size in new.items() if size is not None
-    }
+    sizes = {f"o{i}_{d}": size for i, new in enumerate(outputs) for d, size in new.items() if size is not None}
     written = [
         [f"o{i}_{d}!" if d in new else dims[d] for d in range(x.rank) if new.get(d, 1) is not None]
         for i, new in enumerate(outputs)
@@ -58,9 +56,7 @@ def _sliced(x: Array, *, shard: Shard, axes: Ints, starts: Any, ends: Any, strid
 def strided_slice(
     x: TensorType, *, axes: Ints, starts: Extents, ends: Extents, strides: Ints, decrease_axis: Ints = ()
 ) -> Signature:
-    require(
-        len(axes) == len(starts) == len(ends) == len(strides), "each axis needs one start, end and stride."
-    )
+    require(len(axes) == len(starts) == len(ends) == len(strides), "each axis needs one start, end and stride.")
     require(0 not in strides, "a stride cannot be 0.")
     changes: dict[int, Size | None] = {}
     for dim, start, end, step in zip(dim_indices(axes, x.rank), starts, ends, strides, strict=True):
@@ -91,13 +87,9 @@ def strided_slice(
     "slice",
     lambda x, *, shard, axes, starts, ends: _sliced(x, shard=shard, axes=axes, starts=starts, ends=ends),
 )
-def slice_(
-    input: TensorType, *, axes: Ints, starts: Extents, ends: Extents, decrease_axis: Ints = ()
-) -> Signature:
+def slice_(input: TensorType, *, axes: Ints, starts: Extents, ends: Extents, decrease_axis: Ints = ()) -> Signature:
     strides = [1] * len(axes)
-    return strided_slice(
-        input, axes=axes, starts=starts, ends=ends, strides=strides, decrease_axis=decrease_axis
-    )
+    return strided_slice(input, axes=axes, starts=starts, ends=ends, strides=strides, decrease_axis=decrease_axis)
 
 
 def _section_sizes(size: Size, sections: Sequence[Size]) -> list[Size]:
@@ -141,9 +133,7 @@ def concat(*x: TensorType, axis: int = 0) -> Signature:
     dim, dims = dim_index(axis, x[0].rank), names(x[0].rank)
     read, written = ([*dims[:dim], joined, *dims[dim + 1 :]] for joined in ("_", "joined!"))
     total = sum(part.shape[dim] for part in x if dim < part.rank)
-    return bind(
-        spell([read] * len(x), [written]), *x, sizes={"joined": total}, linear=(tuple(range(len(x))),)
-    )
+    return bind(spell([read] * len(x), [written]), *x, sizes={"joined": total}, linear=(tuple(range(len(x))),))
 
 
 @op("stack", lambda *x, axis: xp.stack(x, axis=axis))
@@ -164,9 +154,7 @@ def _tiled(x: Array, *, shard: Shard) -> Array:
 @op("tile", _tiled)
 def tile(x: TensorType, *, repeat_times: Extents = ()) -> Signature:
     rank, dims = max(x.rank, len(repeat_times)), names(x.rank)
-    repeats = dict(
-        zip(names(rank, prefix="r"), [1] * (rank - len(repeat_times)) + list(repeat_times), strict=True)
-    )
+    repeats = dict(zip(names(rank, prefix="r"), [1] * (rank - len(repeat_times)) + list(repeat_times), strict=True))
     written = [f"({r} {d})" for r, d in zip(repeats, ["1"] * (rank - x.rank) + dims, strict=True)]
     return bind(spell([dims], [written]), x, sizes=repeats, linear=((0,),))
 

@@ -17,9 +17,7 @@ from rules.tensor_type import MAX_ELEMENTS, TensorType
 def _contraction(notation: str, *inputs: TensorType, **traits: Any) -> Signature:
     traits.setdefault("linear", tuple((i,) for i in range(len(inputs))))
     signature = bind(notation, *inputs, **traits)
-    require(
-        elements(signature.sizes) <= MAX_ELEMENTS**2, "it is past the limit of 2**200 products.", "too_large"
-    )
+    require(elements(signature.sizes) <= MAX_ELEMENTS**2, "it is past the limit of 2**200 products.", "too_large")
     return replace(signature, flops=2 * product(signature.sizes) if len(inputs) > 1 else 0)
 
 
@@ -30,9 +28,7 @@ def _matmul(x: Array, y: Array, *, transpose_x: bool = False, transpose_y: bool 
 
 
 @op("matmul", _matmul)
-def matmul(
-    x: TensorType, y: TensorType, *, transpose_x: bool = False, transpose_y: bool = False
-) -> Signature:
+def matmul(x: TensorType, y: TensorType, *, transpose_x: bool = False, transpose_y: bool = False) -> Signature:
     left, m = ("k", "") if x.rank == 1 else ("... k m" if transpose_x else "... m k", "m")
     right, n = ("k", "") if y.rank == 1 else ("... n k" if transpose_y else "... k n", "n")
     return _contraction(f"{left}, {right} -> ... {m} {n}", x, y)
@@ -44,19 +40,13 @@ def bmm(x: TensorType, y: TensorType) -> Signature:
 
 
 @op("linear_v2", lambda x, w, bias, *, transpose_weight: _matmul(x, w, transpose_y=transpose_weight) + bias)
-def linear_v2(
-    input: TensorType, weight: TensorType, bias: TensorType, *, transpose_weight: bool = False
-) -> Signature:
+def linear_v2(input: TensorType, weight: TensorType, bias: TensorType, *, transpose_weight: bool = False) -> Signature:
     rows = names(input.rank - 1)
     read = [[*rows, "k"], ["n k" if transpose_weight else "k n"], aligned(bias, [*rows, "n"])]
-    return _contraction(
-        spell(read, [[*rows, "n"]]), input, weight, bias, linear=((0, 2), (1, 2)), addends=(2,)
-    )
+    return _contraction(spell(read, [[*rows, "n"]]), input, weight, bias, linear=((0, 2), (1, 2)), addends=(2,))
 
 
-def _gemm_epilogue(
-    x: Array, y: Array, bias: Array, *, trans_x: bool, trans_y: bool, activation: str
-) -> Array:
+def _gemm_epilogue(x: Array, y: Array, bias: Array, *, trans_x: bool, trans_y: bool, activation: str) -> Array:
     result = _matmul(x, y, transpose_x=trans_x, transpose_y=trans_y) + bias
     return gelu(result) if activation == "gelu" else xp.maximum(result, 0) if activation == "relu" else result
 

@@ -53,12 +53,8 @@ def _cross_entropy(
 
 
 @op("cross_entropy_with_softmax", _cross_entropy)
-def cross_entropy(
-    input: TensorType, label: TensorType, *, soft_label: bool = False, axis: int = -1
-) -> Signature:
-    require(
-        soft_label or "int" in label.dtype, "the labels need an integer dtype, or soft_label.", "bad_dtype"
-    )
+def cross_entropy(input: TensorType, label: TensorType, *, soft_label: bool = False, axis: int = -1) -> Signature:
+    require(soft_label or "int" in label.dtype, "the labels need an integer dtype, or soft_label.", "bad_dtype")
     dim = dim_index(axis, input.rank)
     dims = names(input.rank, [dim])
     rows = [*dims[:dim], "1", *dims[dim + 1 :]]
@@ -164,15 +160,11 @@ def _instance_norm(x: Array, *weights: Array, epsilon: float = 1e-5) -> Array:
 
 
 @op("instance_norm", _instance_norm)
-def instance_norm(
-    x: TensorType, scale: TensorType | None = None, bias: TensorType | None = None
-) -> Signature:
+def instance_norm(x: TensorType, scale: TensorType | None = None, bias: TensorType | None = None) -> Signature:
     return _per_channel(x, _present(scale, bias), names(x.rank, range(2, x.rank)), dim_index(1, x.rank))
 
 
-def _group_norm(
-    x: Array, *weights: Array, shard: Shard, groups: int, data_format: str, epsilon: float = 1e-5
-) -> Array:
+def _group_norm(x: Array, *weights: Array, shard: Shard, groups: int, data_format: str, epsilon: float = 1e-5) -> Array:
     channel = channel_dim(data_format, x.ndim)
     first = xp.moveaxis(x, channel, 1)
     local_groups = groups * x.shape[channel] // shard.inputs[0].shape[channel]

@@ -56,9 +56,7 @@ def recurrent(
     cell: Literal["tanh", "gru", "gru_reset_first", "lstm"],
 ) -> Signature:
     """It writes every step's output, then the last states. A second direction runs backwards."""
-    require(
-        (cell == "lstm") == (c is not None), "an lstm takes a cell state, and no other does.", "bad_arity"
-    )
+    require((cell == "lstm") == (c is not None), "an lstm takes a cell state, and no other does.", "bad_arity")
     require(0 not in x.shape[:1] + w.shape[:1], "it needs a step and a direction.", "bad_shape")
     states = [h, c] if c else [h]
     held = ", d b h" * len(states)

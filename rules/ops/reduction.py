@@ -13,13 +13,11 @@ from rules.ops.indexing import pick
 from rules.ops.layout import along_whole, flipped, resized
 from rules.registry import Kernel, Rule, op, register, require
 from rules.signature import Signature
-from rules.sizes import UNKNOWN, product
+from rules.sizes import UNKNOWN, Size, product
 from rules.tensor_type import TensorType
 
 
-def reduced(
-    x: TensorType, axes: Sequence[int], keep: bool, reduction: str | None, **traits: Any
-) -> Signature:
+def reduced(x: TensorType, axes: Sequence[int], keep: bool, reduction: str | None, **traits: Any) -> Signature:
     """No axes means all. With no `reduction` to combine the pieces' results, the dims stay whole."""
     gone = dim_indices(axes, x.rank) or range(x.rank)
     dims = names(x.rank, () if reduction else gone)
@@ -49,9 +47,7 @@ def _extreme(name: str) -> Callable[[Array, tuple[int, ...]], Array]:
         if x.size:
             return getattr(xp, name)(x, axis=dims)
         ends = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if x.dtype.kind in "iu" else (-np.inf, np.inf)
-        return getattr(np, name)(
-            x, axis=dims, initial=(ends if x.dtype != bool else (False, True))[name == "min"]
-        )
+        return getattr(np, name)(x, axis=dims, initial=(ends if x.dtype != bool else (False, True))[name == "min"])
 
     return function
 
@@ -71,9 +67,7 @@ def _norm(x: Array, dims: tuple[int, ...], order: float) -> Array:
     return xp.sum(xp.abs(x) ** order, axis=dims) ** (1 / order)
 
 
-def _mean_rule(
-    x: TensorType, *, axis: Ints = (), keepdim: bool = False, reduce_all: bool = False
-) -> Signature:
+def _mean_rule(x: TensorType, *, axis: Ints = (), keepdim: bool = False, reduce_all: bool = False) -> Signature:
     if x.is_float:
         return reduced(x, () if reduce_all else axis, keepdim, "sum", linear=((0,),))
     return reduced(x, () if reduce_all else axis, keepdim, None)  # each piece would round its own share
@@ -92,15 +86,11 @@ register("logsumexp", _rule(None), _kernel(lambda x, dims: xp.special.logsumexp(
 
 
 @op("frobenius_norm", _kernel(lambda x, dims: _norm(x, dims, 2)))
-def frobenius_norm(
-    x: TensorType, *, axis: Ints, keep_dim: bool = False, reduce_all: bool = False
-) -> Signature:
+def frobenius_norm(x: TensorType, *, axis: Ints, keep_dim: bool = False, reduce_all: bool = False) -> Signature:
     return reduced(x, () if reduce_all else axis, keep_dim, None)
 
 
-def _p_norm(
-    x: Array, *, shard: Shard, porder: float, axis: int, asvector: bool, epsilon: float = 1e-12
-) -> Array:
+def _p_norm(x: Array, *, shard: Shard, porder: float, axis: int, asvector: bool, epsilon: float = 1e-12) -> Array:
     return _kernel(lambda x, dims: _norm(x, dims, porder))(x, shard=shard, axis=[axis], reduce_all=asvector)
 
 
@@ -150,9 +140,7 @@ def _running(extreme: np.ufunc) -> Kernel:
     def kernel(x: Array, *, axis: int) -> tuple[Array, Array]:
         values = xp.detach(x)
         positions = along(np.arange(x.shape[axis]), axis, x.ndim)
-        indices = np.maximum.accumulate(
-            np.where(values == extreme.accumulate(values, axis), positions, 0), axis
-        )
+        indices = np.maximum.accumulate(np.where(values == extreme.accumulate(values, axis), positions, 0), axis)
         return pick(x, indices, axis), indices
 
     return kernel
@@ -187,16 +175,12 @@ def topk(x: TensorType, *, k: Extent = 1, axis: int = -1) -> Signature:
 
 @op("nonzero", lambda condition: xp.argwhere(condition))
 def nonzero(condition: TensorType) -> Signature:
-    sizes = {"n": UNKNOWN, "rank": condition.rank}
+    sizes: dict[str, Size] = {"n": UNKNOWN, "rank": condition.rank}
     return bind(spell([["_"] * condition.rank], [["n!", "rank!"]]), condition, sizes=sizes, dtypes=["int64"])
 
 
 @op("unique", lambda x, *, axis: xp.unique(x, axis=axis[0] if axis else None))
 def unique(x: TensorType, *, axis: Ints = ()) -> Signature:
     dims = names(x.rank, range(x.rank))
-    written = (
-        ["n!" if dim == dim_index(axis[0], x.rank) else dims[dim] for dim in range(x.rank)]
-        if axis
-        else ["n!"]
-    )
+    written = ["n!" if dim == dim_index(axis[0], x.rank) else dims[dim] for dim in range(x.rank)] if axis else ["n!"]
     return bind(spell([dims], [written]), x, sizes={"n": UNKNOWN}, differentiable=False)

@@ -13,9 +13,7 @@ from rules.registry import op, require
 from rules.signature import Signature
 from rules.tensor_type import TensorType
 
-Coordinates = Literal[
-    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"
-]
+Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 _ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -40,9 +38,7 @@ def _points(old: int, new: int, scale: float, coordinates: Coordinates) -> Array
 
 
 def _cubic(d: Array, a: float) -> Array:
-    return np.where(
-        d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, a * (d - 1) * (d - 2) ** 2, 0)
-    )
+    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, a * (d - 1) * (d - 2) ** 2, 0))
 
 
 def _interpolate(
@@ -89,7 +85,5 @@ def interpolate(
     require(len(sizes) == len(axes) and len(scales) in (0, len(axes)), "each axis needs one size and scale.")
     require(all(scale > 0 for scale in scales), "scales must be positive.")
     changes = dict(zip(dim_indices(axes, x.rank), sizes, strict=True))
-    require(
-        0 not in (*sizes, *(x.shape[dim] for dim in changes)), "a resized dim cannot be empty.", "bad_shape"
-    )
+    require(0 not in (*sizes, *(x.shape[dim] for dim in changes)), "a resized dim cannot be empty.", "bad_shape")
     return resized(x, changes, linear=((0,),) if x.is_float or mode == "nearest" else ())

@@ -60,9 +60,7 @@ def test_upload_plan_follow_a_reshard_and_download(visit, tmp_path):
     expect(report.locator("figcaption")).to_have_text("Device 0 holds [:, 0:1]")
 
     options = {"mesh": "dp=2,tp=4", "dim": "batch=16", "pin": ["x=_,dp+tp", "w=dp+tp,_"]}
-    assert json.loads(download(form, "Download plan")) == planner.propagate(
-        tmp_path / "model.onnx", **options
-    )
+    assert json.loads(download(form, "Download plan")) == planner.propagate(tmp_path / "model.onnx", **options)
     assert "Forward pass on 8 x h100" in download(form, "Download report")
 
 

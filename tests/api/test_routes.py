@@ -57,11 +57,7 @@ def test_a_wrong_plan_is_an_answer_and_not_an_error(client):
 
 
 def test_every_example_in_openapi_works(client):
-    posts = {
-        path: item["post"]
-        for path, item in client.get("/openapi.json").json()["paths"].items()
-        if "post" in item
-    }
+    posts = {path: item["post"] for path, item in client.get("/openapi.json").json()["paths"].items() if "post" in item}
     del posts["/v1/convert"]
     assert len(posts) == 5
     for path, operation in posts.items():
@@ -97,9 +93,7 @@ def test_bad_requests_name_their_cause(client, target, words):
 
 
 @pytest.mark.parametrize("route", ["propagate", "auto", "infer", "verify", "report", "convert"])
-@pytest.mark.parametrize(
-    "body", [b"", b"{", b"\xff\xfe\xfd", b"[]", b"null", b'"graph.json"', b'{"\\ud800": 1}']
-)
+@pytest.mark.parametrize("body", [b"", b"{", b"\xff\xfe\xfd", b"[]", b"null", b'"graph.json"', b'{"\\ud800": 1}'])
 def test_bodies_that_are_no_document(client, route, body):
     assert refusal(client.post(f"/v1/{route}", content=body))[0] == 422
 
@@ -135,9 +129,7 @@ def test_no_option_or_body_names_a_file(client, tmp_path):
 def scaling_model():
     values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [4, 1]) for name in "xy"]
     factor = numpy_helper.from_array(np.array(12345.0, np.float32), "factor")
-    graph = helper.make_graph(
-        [helper.make_node("Mul", ["x", "factor"], ["y"])], "g", values[:1], values[1:], [factor]
-    )
+    graph = helper.make_graph([helper.make_node("Mul", ["x", "factor"], ["y"])], "g", values[:1], values[1:], [factor])
     return helper.make_model(graph)
 
 

@@ -80,10 +80,7 @@ def _operand(random, like):
 def one_op(random, name):
     """A request to `infer` for a registered op, made from its declared inputs and attributes alone."""
     op, like = OPS[name], random.choices([1, 2, 3, 4, 4, 4], k=random.randrange(6))
-    counts = [
-        random.randrange(4) if "[]" in each else "?" not in each or random.random() < 0.5
-        for each in op.inputs
-    ]
+    counts = [random.randrange(4) if "[]" in each else "?" not in each or random.random() < 0.5 for each in op.inputs]
     return {
         "op": name,
         "mesh": [2, 2],
@@ -103,9 +100,7 @@ def edited_case(random):
 
 def graph_of(request, outputs):
     """The graph of a request's one op."""
-    tensors = [
-        {"name": f"in{i}", "role": "parameter", **operand} for i, operand in enumerate(request["inputs"])
-    ]
+    tensors = [{"name": f"in{i}", "role": "parameter", **operand} for i, operand in enumerate(request["inputs"])]
     names = {"inputs": [tensor["name"] for tensor in tensors], "outputs": [f"out{i}" for i in range(outputs)]}
     op = {"type": request["op"], "attrs": request["attrs"], **names}
     return {"mesh": request["mesh"], "tensors": tensors, "ops": [op]}

@@ -6,9 +6,7 @@ from rules.placement import Placement
 from rules.sizes import UNKNOWN, divides, parse_size, quotient, symbol, unify
 
 
-@pytest.mark.parametrize(
-    "text", ["2*b*s+1", "(b+3)//2", "b*s//s", "4*b//2-s", "-b+10", "(b*b-1)//(b+1)", "b//2//2*3"]
-)
+@pytest.mark.parametrize("text", ["2*b*s+1", "(b+3)//2", "b*s//s", "4*b//2-s", "-b+10", "(b*b-1)//(b+1)", "b//2//2*3"])
 def test_an_expression_keeps_its_value_when_written_and_read_again(text):
     dims = {"b": 7, "s": 5}
     assert parse_size(str(parse_size(text, {})), dims) == parse_size(text, dims) == eval(text, dims.copy())

@@ -26,15 +26,9 @@ def b(*shape):
 WINDOW = {"kernel_size": [3, 2], "strides": [2, 2], "paddings": [1, 0]}
 NORM = [f(4, 6, 3), f(6), f(6), f(6), f(6)]
 SAMPLES = [
-    *(
-        (name, [f(5, 4), f(4)], {})
-        for name in ("atan2", "equal", "greater_equal", "less_equal", "sgd", "adamw")
-    ),
+    *((name, [f(5, 4), f(4)], {}) for name in ("atan2", "equal", "greater_equal", "less_equal", "sgd", "adamw")),
     *((name, [i(5, 4), i(4)], {}) for name in ("bitwise_left_shift", "bitwise_right_shift")),
-    *(
-        (name, [f(5, 4)], {})
-        for name in ("isnan", "isinf", "isfinite", "stop_gradient", "max", "prod", "mean")
-    ),
+    *((name, [f(5, 4)], {}) for name in ("isnan", "isinf", "isfinite", "stop_gradient", "max", "prod", "mean")),
     ("arange", [], {"start": 3, "end": 17, "step": 2}),
     ("full", [], {"shape": [5, 4], "value": 2}),
     *((name, [], {"shape": [5, 4]}) for name in ("uniform", "gaussian")),
@@ -94,29 +88,18 @@ for _case in cases("paddle_cases.jsonl"):
         _size = (max(each.rank for each in _types) < 2, sum(np.prod(each.shape) for each in _types))
         _recorded.setdefault(_case["op"], []).append((_size, (_case["op"], _types, _case["attrs"])))
 SAMPLES += [min(found, key=lambda entry: entry[0])[1] for found in _recorded.values()]
-each_sample = pytest.mark.parametrize(
-    ("name", "types", "attrs"), SAMPLES, ids=[sample[0] for sample in SAMPLES]
-)
+each_sample = pytest.mark.parametrize(("name", "types", "attrs"), SAMPLES, ids=[sample[0] for sample in SAMPLES])
 
 
 def gradient_of(bound):
     signature = bound.signature
-    wanted = tuple(
-        n for n, t in enumerate(signature.input_types) if t.is_float and n not in signature.shape_only
-    )
+    wanted = tuple(n for n, t in enumerate(signature.input_types) if t.is_float and n not in signature.shape_only)
     seeded = tuple(n for n, t in enumerate(signature.output_types) if t.is_float)
-    return (
-        signature.differentiable
-        and wanted
-        and seeded
-        and bound.differentiate(wanted, seeded, len(signature.inputs))
-    )
+    return signature.differentiable and wanted and seeded and bound.differentiate(wanted, seeded, len(signature.inputs))
 
 
 def test_every_op_has_a_sample():
-    assert {name for name, op in OPS.items() if op.rule.__module__.startswith("rules.")} == {
-        s[0] for s in SAMPLES
-    }
+    assert {name for name, op in OPS.items() if op.rule.__module__.startswith("rules.")} == {s[0] for s in SAMPLES}
 
 
 @each_sample
@@ -125,9 +108,7 @@ def test_every_strategy_is_sound(name, types, attrs, shape):
     bound, mesh = bind_op(name, types, attrs), Mesh(shape)
     found = list(strategies(bound.signature, mesh, bound.signature.linear))
     found += [
-        each._replace(splits=tuple(axes[::-1] for axes in each.splits))
-        for each in found
-        if (0, 1) in each.splits
+        each._replace(splits=tuple(axes[::-1] for axes in each.splits)) for each in found if (0, 1) in each.splits
     ]
     assert_sound(bound, [lay_out(bound.signature, each) for each in found], mesh)
     if backward := gradient_of(bound):
@@ -146,9 +127,7 @@ def test_the_gradient_kernel_agrees_with_finite_differences(name, types, attrs):
     nudges = {n: rng.standard_normal(inputs[n].shape) * np.isfinite(outputs[0]).all() for n in wanted}
 
     def objective(step):
-        results = run_whole(
-            bound, [x + step * nudges[n] if n in nudges else x for n, x in enumerate(inputs)], 1
-        )
+        results = run_whole(bound, [x + step * nudges[n] if n in nudges else x for n, x in enumerate(inputs)], 1)
         return sum(np.nansum(results[n] * seed) for n, seed in zip(seeded, seeds, strict=True))
 
     gradients = run_whole(backward, inputs + seeds, 1)

@@ -139,9 +139,7 @@ class Array(NDArrayOperatorsMixin):
     @property
     def dtype(self) -> np.dtype[Any]:
         """To the kernels, every float is float64."""
-        return np.dtype(
-            "float64" if self.tensor.is_floating_point() else str(self.tensor.dtype)[len("torch.") :]
-        )
+        return np.dtype("float64" if self.tensor.is_floating_point() else str(self.tensor.dtype)[len("torch.") :])
 
     @property
     def T(self) -> Any:

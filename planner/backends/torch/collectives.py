@@ -29,10 +29,7 @@ def _carried(x: Tensor) -> Tensor:
 
 def _overlap(own: Block, other: Block) -> Block:
     """The part of `own` that lies in `other`, counted from `own`'s corner."""
-    ends = (
-        (max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start)
-        for a, b in zip(own, other, strict=True)
-    )
+    ends = ((max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start) for a, b in zip(own, other, strict=True))
     return tuple(slice(start, max(start, stop)) if start < stop else slice(0, 0) for start, stop in ends)
 
 
@@ -132,9 +129,7 @@ class _Exchange:
         result = x.new_empty(self.shape)
         parts = self._incoming(result)
         direct = [part.shape == self.message and part.is_contiguous() for part in parts]
-        buffers = [
-            part if fits else x.new_empty(self.message) for part, fits in zip(parts, direct, strict=True)
-        ]
+        buffers = [part if fits else x.new_empty(self.message) for part, fits in zip(parts, direct, strict=True)]
         dist.all_gather(list(map(_carried, buffers)), _carried(_padded(x, self.message)), self.group)
         for part, buffer in zip(parts, buffers, strict=True):
             if part is not buffer:

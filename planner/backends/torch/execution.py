@@ -32,12 +32,9 @@ def check_runnable(plan: Plan) -> None:
         stops += zip(node.outputs, layout.outputs, strict=True)
     for tensor, placement in stops:
         if any(
-            axes and not isinstance(size, int)
-            for axes, size in zip(placement.dims, tensor.type.shape, strict=True)
+            axes and not isinstance(size, int) for axes, size in zip(placement.dims, tensor.type.shape, strict=True)
         ):
-            message = (
-                f"tensor {tensor.name!r} is split along a size that depends on the data. Pin that dim whole."
-            )
+            message = f"tensor {tensor.name!r} is split along a size that depends on the data. Pin that dim whole."
             raise PlannerError("unknown_size", message, tensor.name)
     for tensor in plan.graph.tensors.values():
         if not hasattr(torch, tensor.type.dtype):
@@ -70,9 +67,7 @@ class Program:
         }
         self.shapes = {t: static_shape(t) for t in plan.graph.tensors.values() if is_static(t)}
         last_run = {node.forward or node: node for node in plan.graph.nodes if not node.op.gradient}
-        twins = (
-            (last_run[node.forward], node) for node in plan.graph.nodes if node.op.gradient and node.forward
-        )
+        twins = ((last_run[node.forward], node) for node in plan.graph.nodes if node.op.gradient and node.forward)
         self.taped = {twin: node for twin, node in twins if self._mirrors(node, twin)}
         """For each op whose run is recorded, the gradient op that plays it."""
 
@@ -87,9 +82,7 @@ class Program:
         gradients = own.outputs + own.inputs[gradient.kept :]
         values = [forward.inputs[i] for i in gradient.wanted] + [forward.outputs[i] for i in gradient.seeded]
         same_splits = [each.dims for each in gradients] == [each.dims for each in values]
-        return same_splits and all(
-            own.inputs[i] == forward.inputs[i] for i, _ in node.reads if i < gradient.kept
-        )
+        return same_splits and all(own.inputs[i] == forward.inputs[i] for i, _ in node.reads if i < gradient.kept)
 
 
 class Run:
@@ -136,9 +129,7 @@ class Run:
         try:
             return self._reshard(action) if isinstance(action, Reshard) else self._op(action)
         except Exception as error:
-            name = (
-                f"reshard of {action.tensor.name!r}" if isinstance(action, Reshard) else f"op {action.name!r}"
-            )
+            name = f"reshard of {action.tensor.name!r}" if isinstance(action, Reshard) else f"op {action.name!r}"
             error.add_note(f"(in the plan's {name})")
             raise
 
@@ -157,9 +148,7 @@ class Run:
         read, written = self._boxes(node)
         inputs = [
             self._blank(read[slot], tensor.type.dtype) if slot in unread else self.values[tensor, placement]
-            for slot, (tensor, placement) in enumerate(
-                zip(node.inputs, program.plan.layouts[node].inputs, strict=True)
-            )
+            for slot, (tensor, placement) in enumerate(zip(node.inputs, program.plan.layouts[node].inputs, strict=True))
         ]
         if node.op.gradient:
             return self._gradient(node, inputs, read, written)
@@ -190,9 +179,7 @@ class Run:
             tape.record(self._kernel(node, boxes, read[gradient.kept :]), inputs)
         return tape.play(inputs, seeds)
 
-    def _kernel(
-        self, node: Node, read: Sequence[Box], written: Sequence[Box]
-    ) -> Callable[..., list[torch.Tensor]]:
+    def _kernel(self, node: Node, read: Sequence[Box], written: Sequence[Box]) -> Callable[..., list[torch.Tensor]]:
         signature = node.op.gradient.forward if node.op.gradient else node.signature
         dtypes = [dtype_of(result.dtype) for result in signature.output_types]
         shard = DeviceShard(read, written, random_key(node) ^ self.key)
@@ -202,6 +189,4 @@ class Run:
 def _tape(node: Node) -> Tape:
     gradient = node.op.gradient
     assert gradient
-    return Tape(
-        gradient.wanted, gradient.seeded, node.signature.shape_only if gradient.kept else gradient.wanted
-    )
+    return Tape(gradient.wanted, gradient.seeded, node.signature.shape_only if gradient.kept else gradient.wanted)

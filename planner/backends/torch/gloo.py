@@ -21,7 +21,5 @@ def on_gloo(work: Callable[[], Any], count: int, timeout: float = TIMEOUT_S) -> 
 
 def _joined(work: Callable[[], Any], count: int, rank: int, folder: Path) -> Any:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))  # as torchrun does
-    dist.init_process_group(
-        "gloo", store=dist.FileStore(str(folder / "store"), count), rank=rank, world_size=count
-    )
+    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), count), rank=rank, world_size=count)
     return work()

@@ -69,14 +69,10 @@ def _own_rows(index: Tensor, size: int, part: slice) -> tuple[Tensor, Tensor | N
     return local.masked_fill(foreign, 0), foreign
 
 
-def _embedding(
-    x: Tensor, weight: Tensor, *, shard: Shard, padding_idx: int, frozen_idx: int, **_: Any
-) -> Any:
+def _embedding(x: Tensor, weight: Tensor, *, shard: Shard, padding_idx: int, frozen_idx: int, **_: Any) -> Any:
     size, part = shard.inputs[1].shape[0], shard.inputs[1].block[0]
     local, foreign = _own_rows(x, size, part)
-    rows = F.embedding(
-        local, weight, frozen_idx - part.start if part.start <= frozen_idx < part.stop else None
-    )
+    rows = F.embedding(local, weight, frozen_idx - part.start if part.start <= frozen_idx < part.stop else None)
     rows = rows if foreign is None else rows.masked_fill(foreign[..., None], 0)
     return rows if padding_idx < 0 else rows.masked_fill((x == padding_idx)[..., None], 0)
 
@@ -87,16 +83,12 @@ def _take_along_axis(x: Tensor, index: Tensor, *, shard: Shard, axis: int) -> Te
     return taken if foreign is None else taken.masked_fill(foreign, 0)
 
 
-def _expert_matmul(
-    x: Tensor, experts: Tensor, chosen: Tensor, *, shard: Shard, transpose_weight: bool
-) -> Tensor:
+def _expert_matmul(x: Tensor, experts: Tensor, chosen: Tensor, *, shard: Shard, transpose_weight: bool) -> Tensor:
     """Each expert multiplies only its own rows. Those of other ranks' experts sort last, and give zeros."""
     local, foreign = _own_rows(chosen.flatten(), shard.inputs[1].shape[0], shard.inputs[1].block[0])
     local = local if foreign is None else local.masked_fill(foreign, len(experts))
     order, weights = local.argsort(stable=True), experts.mT if transpose_weight else experts
-    *groups, others = x.reshape(-1, x.shape[-1])[order].split(
-        local.bincount(minlength=len(experts) + 1).tolist()
-    )
+    *groups, others = x.reshape(-1, x.shape[-1])[order].split(local.bincount(minlength=len(experts) + 1).tolist())
     products = [*map(torch.matmul, groups, weights), x.new_zeros(len(others), weights.shape[2])]
     return torch.cat(products)[order.argsort()].reshape(*chosen.shape, -1)
 
@@ -171,9 +163,7 @@ _NEEDS_FLOATS = {name for names in _FLOAT_ONLY for name in names.split()}
 _FILLS = ("full", "full_like", "fill")
 
 
-def run_kernel(
-    op: BoundOp, inputs: Sequence[Tensor], shard: Shard, dtypes: Sequence[Any], device: Any
-) -> list[Tensor]:
+def run_kernel(op: BoundOp, inputs: Sequence[Tensor], shard: Shard, dtypes: Sequence[Any], device: Any) -> list[Tensor]:
     """The forward kernel of `op`, whose results have these dtypes."""
     name, signature = op.op_type.name, op.gradient.forward if op.gradient else op.signature
     if _suits(name, inputs) and (fused := FUSED[name](*inputs, shard=shard, **op.attrs)) is not None:
@@ -181,13 +171,10 @@ def run_kernel(
     given = [dtype for dtype in (*dtypes, *(x.dtype for x in inputs)) if dtype.is_floating_point]
     floats = max(given, key=lambda dtype: dtype.itemsize, default=torch.float32)
     # A kernel of many steps would round at each. Like torch's own, it works in float32 or wider.
-    if floats.itemsize < 4 and (
-        name == "mean" or not (signature.linear or signature.view or signature.flops)
-    ):
+    if floats.itemsize < 4 and (name == "mean" or not (signature.linear or signature.view or signature.flops)):
         floats = torch.float32
         inputs = [
-            x.float() if x.is_floating_point() and i not in signature.shape_only else x
-            for i, x in enumerate(inputs)
+            x.float() if x.is_floating_point() and i not in signature.shape_only else x for i, x in enumerate(inputs)
         ]
     with computing_on(device, floats):
         if name in _FILLS:  # one number, where the rules' kernel would fill the piece on the host
@@ -200,6 +187,4 @@ def _suits(name: str, inputs: Sequence[Tensor]) -> bool:
     """Torch's kernels refuse some empty pieces, and mixed dtypes. Attention's fourth input is its mask."""
     if name not in FUSED or not all(x.numel() for x in inputs):
         return False
-    return name not in _NEEDS_FLOATS or all(
-        x.is_floating_point() and x.dtype == inputs[0].dtype for x in inputs[:3]
-    )
+    return name not in _NEEDS_FLOATS or all(x.is_floating_point() and x.dtype == inputs[0].dtype for x in inputs[:3])

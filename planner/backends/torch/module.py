@@ -25,13 +25,9 @@ from rules.placement import Placement
 
 def _check_mesh(mesh: Mesh, device_mesh: Any) -> None:
     if not isinstance(device_mesh, dist.device_mesh.DeviceMesh):
-        raise PlannerError(
-            "wrong_mesh", f"the mesh is a DeviceMesh, not a {type(device_mesh).__name__}.", "mesh"
-        )
+        raise PlannerError("wrong_mesh", f"the mesh is a DeviceMesh, not a {type(device_mesh).__name__}.", "mesh")
     given = Mesh(tuple(device_mesh.shape), tuple(device_mesh.mesh_dim_names or ()))
-    if given.shape != mesh.shape or (
-        given.dim_names and mesh.dim_names and given.dim_names != mesh.dim_names
-    ):
+    if given.shape != mesh.shape or (given.dim_names and mesh.dim_names and given.dim_names != mesh.dim_names):
         names = f", mesh_dim_names={mesh.dim_names}" if mesh.dim_names else ""
         fix = f"Use init_device_mesh(device, {mesh.shape}{names})."
         raise PlannerError("wrong_mesh", f"the plan is for the mesh {mesh}, not {given}. {fix}", "mesh")
@@ -61,9 +57,7 @@ class Boundary:
         return tuple(getattr(placement_types, name)(*args, **options) for name, args, options in calls)
 
     def wrap(self, tensor: Tensor, piece: Any) -> Any:
-        sizes = zip(
-            tensor.type.shape, piece.shape, strict=True
-        )  # a size that depends on the data is not split
+        sizes = zip(tensor.type.shape, piece.shape, strict=True)  # a size that depends on the data is not split
         whole = torch.empty([size if isinstance(size, int) else own for size, own in sizes], device="meta")
         return DTensor.from_local(
             piece.contiguous(),
@@ -77,9 +71,7 @@ class Boundary:
         """Of a whole tensor, or of a DTensor that lies as the plan says."""
         check_type(tensor, given, "wrong_input", f"the {tensor.role} {tensor.name!r}")
         if not isinstance(given, DTensor):
-            return self.program.communicator.piece(given.detach(), self.plan.held[tensor]).to(
-                self.program.device
-            )
+            return self.program.communicator.piece(given.detach(), self.plan.held[tensor]).to(self.program.device)
         if given.device_mesh != self.device_mesh or given.placements != self.placements(tensor):
             message = (
                 f"the {tensor.role} {tensor.name!r} has the placements {given.placements}, but the plan has "
@@ -144,13 +136,9 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
         boundary, run, context.run = context.boundary, context.run, None
         graph = boundary.plan.graph
         if not run:
-            raise PlannerError(
-                "no_backward", "this step has had its backward pass. Sum the losses first.", "plan"
-            )
+            raise PlannerError("no_backward", "this step has had its backward pass. Sum the losses first.", "plan")
         context.saved_tensors  # noqa: B018 (reading them is the check)
-        given = {
-            tensor: each for tensor, each in zip(graph.outputs, incoming, strict=True) if each is not None
-        }
+        given = {tensor: each for tensor, each in zip(graph.outputs, incoming, strict=True) if each is not None}
         for tensor in (tensor for tensor in given if tensor not in boundary.seeds):
             fix = "Make it a part of the model's loss." if boundary.seeds else "Plan again with --train."
             message = f"the plan has no backward pass from the output {tensor.name!r}. {fix}"
@@ -197,18 +185,14 @@ class PlannedModule(torch.nn.Module):  # type: ignore[misc]
                 self._constants[tensor] = boundary.piece(tensor, whole)
         for name, x in saved.items():  # buffers that no op reads stay, for the checkpoint's sake
             if name not in placed:
-                placed[name] = (
-                    torch.zeros_like(x, device=boundary.program.device) if x.is_meta else boundary.shared(x)
-                )
+                placed[name] = torch.zeros_like(x, device=boundary.program.device) if x.is_meta else boundary.shared(x)
         tree = holder({name: placed[name] for name in saved})
         self._modules, self._parameters, self._buffers = tree._modules, tree._parameters, tree._buffers
         self._boundary, self._stored = boundary, [tensor for tensor in names if tensor not in self._constants]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         boundary = self._boundary
-        held = dict(self.named_parameters(remove_duplicate=False)) | dict(
-            self.named_buffers(remove_duplicate=False)
-        )
+        held = dict(self.named_parameters(remove_duplicate=False)) | dict(self.named_buffers(remove_duplicate=False))
         given = self._inputs(args, kwargs) | {tensor: held[tensor.name] for tensor in self._stored}
         pieces = self._constants | {tensor: boundary.piece(tensor, value) for tensor, value in given.items()}
         run = boundary.start(training=torch.is_grad_enabled() and bool(boundary.seeds))
@@ -222,17 +206,11 @@ class PlannedModule(torch.nn.Module):  # type: ignore[misc]
     def _inputs(self, args: Any, kwargs: dict[str, Any]) -> dict[Tensor, Any]:
         """By the plan's names, or else in the plan's order. What is no tensor was fixed by the export."""
         inputs = self._boundary.inputs
-        named = {
-            tensor: kwargs.pop(tensor.name) for tensor in inputs if torch.is_tensor(kwargs.get(tensor.name))
-        }
+        named = {tensor: kwargs.pop(tensor.name) for tensor in inputs if torch.is_tensor(kwargs.get(tensor.name))}
         rest = list(filter(torch.is_tensor, _pytree.tree_leaves(args)))
-        unknown = [
-            name for name, value in kwargs.items() if any(map(torch.is_tensor, _pytree.tree_leaves(value)))
-        ]
+        unknown = [name for name, value in kwargs.items() if any(map(torch.is_tensor, _pytree.tree_leaves(value)))]
         if unknown or len(rest) + len(named) != len(inputs) or named.keys() & inputs[: len(rest)]:
-            got = ", ".join(
-                [f"{len(rest)} by position", *(repr(each.name) for each in named), *map(repr, unknown)]
-            )
+            got = ", ".join([f"{len(rest)} by position", *(repr(each.name) for each in named), *map(repr, unknown)])
             message = f"the plan's inputs are {[tensor.name for tensor in inputs]}, but the call has {got}."
             raise PlannerError("wrong_input", message, "inputs")
         given = dict(zip(inputs, rest, strict=False)) | named

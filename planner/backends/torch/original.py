@@ -37,9 +37,7 @@ class SavedProgram:
             self.sources = sources_of(self.program)
             for source in (source for source in self.sources if source.role != "input"):
                 if not source.read:
-                    message = (
-                        f"{path} has no values for {source.value.name!r}. Export it off the meta device."
-                    )
+                    message = f"{path} has no values for {source.value.name!r}. Export it off the meta device."
                     raise PlannerError("bad_file", message, str(path))
                 value = torch.tensor(source.read()).to(dtype_of(source.value.dtype))
                 table = self.state.parameters if source.role == "parameter" else self.state.buffers
@@ -81,9 +79,7 @@ class SavedProgram:
             values |= {source: known[source.value.name] for source in self.sources if source not in values}
             # The graph may write to its inputs and buffers, and the ranks need them as they were.
             copies = {s: x.to(running_dtype(s.value.dtype), copy=True) for s, x in values.items()}
-            results = run_graph(
-                self.program, {name: x for source, x in copies.items() for name in source.placeholders}
-            )
+            results = run_graph(self.program, {name: x for source, x in copies.items() for name in source.placeholders})
         except Exception as error:  # torch's ops raise anything
             cause = str(error).strip().partition("\n")[0]
             message = f"torch cannot run {self.program.source} on the plan's inputs: {cause:.300}."

@@ -48,9 +48,7 @@ def state_of(model: Any) -> State:
 def names_of(graph: Graph) -> dict[Tensor, list[str]]:
     """For each tensor that the model stores, its own name and then those that are tied to it."""
     names = all_names(graph)
-    return {
-        tensor: names(tensor) for role in ("parameter", "constant") for tensor in given_tensors(graph, role)
-    }
+    return {tensor: names(tensor) for role in ("parameter", "constant") for tensor in given_tensors(graph, role)}
 
 
 def _mismatch(name: str, cause: str, fix: str = "Give the model that was planned.") -> PlannerError:

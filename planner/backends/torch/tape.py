@@ -49,9 +49,7 @@ class Tape:
             for slot, x in enumerate(inputs):
                 if (saved is x or saved._base is x) and saved.dtype == x.dtype:
                     strides.update({} if slot in unread else {slot: x.stride()})
-                    return _View(
-                        slot, saved.shape, saved.stride(), saved.storage_offset() - x.storage_offset()
-                    )
+                    return _View(slot, saved.shape, saved.stride(), saved.storage_offset() - x.storage_offset())
             sizes.append(saved.nbytes)
             return saved.detach()
 
@@ -65,9 +63,7 @@ class Tape:
 
         anchor = torch.empty(0, requires_grad=True)
         with torch.enable_grad(), saved_tensors_hooks(pack, unpack):
-            inputs += [
-                _Entry.apply(anchor, x) if i in self.wanted else x.detach() for i, x in enumerate(given)
-            ]
+            inputs += [_Entry.apply(anchor, x) if i in self.wanted else x.detach() for i, x in enumerate(given)]
             outputs = kernel(inputs)
             self._entries = [get_gradient_edge(inputs[i]) for i in self.wanted]
             self._exits = [outputs[i].requires_grad and get_gradient_edge(outputs[i]) for i in self.seeded]

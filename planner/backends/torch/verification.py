@@ -55,9 +55,7 @@ class Trial:
         module = PlannedModule(model, plan, mesh, seed=0)
         boundary = module._boundary
         starts = {
-            output: distribute_tensor(
-                given[seed.name], mesh, boundary.placements(seed, plan.held[seed].pending(()))
-            )
+            output: distribute_tensor(given[seed.name], mesh, boundary.placements(seed, plan.held[seed].pending(())))
             for output, seed in seeds(plan).items()
         }
         with Observer() as observer:
@@ -82,9 +80,7 @@ class Trial:
         observed = [max(call, key=lambda collective: collective[1]) for call in calls]
         verdict.collectives = comparison.collective_rows(planned, observed)
         if vague := [reshard.tensor.name for reshard in plan.reshards if not is_static(reshard.tensor)]:
-            message = (
-                f"The size of {vague[0]!r} depends on the data, so collectives were compared in kind only."
-            )
+            message = f"The size of {vague[0]!r} depends on the data, so collectives were compared in kind only."
             verdict.unchecked.append(Notice("unknown_size", message, vague[0]))
             planned, observed = ([(kind, 0) for kind, _ in side] for side in (planned, observed))
         for one, other, fault in (
@@ -102,9 +98,7 @@ def prepare(document: Document, plan: Plan, model: Path | None, verdict: Verdict
     program = SavedProgram(model) if model else None
     own = match(graph, program.state) if program else {}
     sources = {
-        t.name: own[t].detach()
-        if t in own
-        else torch.from_numpy(np.array(draw(t))).to(dtype_of(t.type.dtype))
+        t.name: own[t].detach() if t in own else torch.from_numpy(np.array(draw(t))).to(dtype_of(t.type.dtype))
         for t in graph.sources
     }
     expected = program.step(plan, sources, verdict) if program else None

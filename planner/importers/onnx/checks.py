@@ -15,9 +15,7 @@ MAX_DEPTH = 32
 
 def too_large() -> PlannerError:
     limits = f"{MAX_OPS} nodes and {MAX_DEPTH} levels"
-    return PlannerError(
-        "too_large", f"with its calls inlined, the model is past the limits of {limits}.", "model"
-    )
+    return PlannerError("too_large", f"with its calls inlined, the model is past the limits of {limits}.", "model")
 
 
 def check_calls(model: onnx.ModelProto) -> None:

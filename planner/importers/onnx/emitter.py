@@ -51,9 +51,7 @@ class Emitter:
             output.known, output.weighted = known, any(each.weighted for each in inputs)
         return outputs
 
-    def opaque(
-        self, name: str, inputs: Sequence[Value], types: Sequence[TensorType], why: str
-    ) -> list[Value]:
+    def opaque(self, name: str, inputs: Sequence[Value], types: Sequence[TensorType], why: str) -> list[Value]:
         """An op with no rule. No op of ours has `::` in its name, so none can be taken for it."""
         assert "::" in name
         outputs = self._append(name, inputs, types, {"reason": why})

@@ -40,8 +40,7 @@ def _inferred(
     }
     with suppress(defs.SchemaError, shape_inference.InferenceError, onnx.checker.ValidationError, KeyError):
         if not any(
-            each.t.data_location or each.HasField("g") or each.tensors or each.graphs
-            for each in node.attribute
+            each.t.data_location or each.HasField("g") or each.tensors or each.graphs for each in node.attribute
         ):
             schema = defs.get_schema(node.op_type, opsets[node.domain], node.domain)
             types = {name: symbols.proto_of(x.type) for name, x in given.items()}

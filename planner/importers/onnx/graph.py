@@ -74,9 +74,7 @@ def read_graph(model: onnx.ModelProto) -> Imported:
 def _output(scope: Scope, name: str) -> Value:
     with _about(text(name)):
         if not isinstance(value := scope.read(name), Value):
-            raise PlannerError(
-                "bad_shape", "this output is not a tensor. Export the model with tensor outputs."
-            )
+            raise PlannerError("bad_shape", "this output is not a tensor. Export the model with tensor outputs.")
     return value
 
 
@@ -105,9 +103,7 @@ def _spelled_out(x: Value, op: Op) -> list[Op]:
         return []
     emit = Emitter()
     emit.name, emit.module = op.name, op.module
-    parts = [
-        emit("full", shape=x.shape if len(sizes) == 1 else [1], value=each, dtype=x.dtype) for each in sizes
-    ]
+    parts = [emit("full", shape=x.shape if len(sizes) == 1 else [1], value=each, dtype=x.dtype) for each in sizes]
     if len(sizes) > 1:
         emit("reshape", emit("concat", *parts), shape=np.shape(x.known))
     x.producer, emit.ops[-1].outputs = emit.ops[-1], [x]

@@ -85,12 +85,7 @@ def unmerge_heads(ops: list[Op]) -> list[Op]:
             rows = result.rank == 2 and op.inputs[0].made_by("transpose")  # the batch is no longer first
             if (result.rank == 3 or rows) and (found := _merging(emit, op)):
                 merged[result] = found
-        elif (
-            plain
-            and result.rank in (2, 3)
-            and merged.keys() & op.inputs
-            and (apart := _lifted(emit, op, merged))
-        ):
+        elif plain and result.rank in (2, 3) and merged.keys() & op.inputs and (apart := _lifted(emit, op, merged)):
             merged[result] = _Merged(apart, 0)
             op.type, op.inputs, op.attrs = "reshape", [apart], {"shape": to_json(result.shape)}
         emit.ops.append(op)

@@ -43,9 +43,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     except (DecodeError, UnicodeDecodeError):
         raise refuse("it is cut off, or it is not an ONNX model. Download or export it again") from None
     if not (model.graph.output and model.opset_import):
-        cause = (
-            "it has no outputs or no opset, so it is cut off or not an ONNX model" if data else "it is empty"
-        )
+        cause = "it has no outputs or no opset, so it is cut off or not an ONNX model" if data else "it is empty"
         raise refuse(f"{cause}. Download or export it again")
     return model
 
@@ -72,9 +70,7 @@ def stored(tensor: TensorProto, name: str, how: Storage) -> Value:
 def _elements(tensor: TensorProto, kind: TensorType) -> Array:
     """None where they are in another file, or are a large weight's."""
     heavy = math.prod(tensor.dims) * ITEMSIZE[kind.dtype] > MAX_DECODED_BYTES
-    if tensor.data_location == TensorProto.EXTERNAL or (
-        heavy and kind.dtype not in ("bool", "int32", "int64")
-    ):
+    if tensor.data_location == TensorProto.EXTERNAL or (heavy and kind.dtype not in ("bool", "int32", "int64")):
         return None
     try:
         with np.errstate(all="ignore"):
@@ -137,9 +133,7 @@ class Symbols:
 
     def proto_of(self, kind: TensorType) -> onnx.TypeProto:
         self.sizes |= {str(size): size for size in kind.shape if size != UNKNOWN}
-        shape = [
-            size if isinstance(size, int) else None if size == UNKNOWN else str(size) for size in kind.shape
-        ]
+        shape = [size if isinstance(size, int) else None if size == UNKNOWN else str(size) for size in kind.shape]
         return helper.make_tensor_type_proto(CODES[kind.dtype], shape)
 
 

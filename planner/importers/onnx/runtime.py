@@ -48,13 +48,9 @@ def original(path: Path) -> Original:
         return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
     def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
-        feed = {
-            name: np.asarray(x).astype(dtype_of(dtypes[name])) for name, x in inputs.items() if name in dtypes
-        }
+        feed = {name: np.asarray(x).astype(dtype_of(dtypes[name])) for name, x in inputs.items() if name in dtypes}
         try:
-            return dict(
-                zip((x.name for x in session().get_outputs()), session().run(None, feed), strict=True)
-            )
+            return dict(zip((x.name for x in session().get_outputs()), session().run(None, feed), strict=True))
         except Exception as error:  # its errors share no narrower class
             raise PlannerError("bad_file", f"onnxruntime cannot run {path}: {error}", str(path)) from None
 

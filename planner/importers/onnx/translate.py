@@ -91,9 +91,7 @@ class Translator:
                 raise error.at(f"node {name!r} ({text(node.op_type)})", name) from None
             except _MALFORMED as error:  # the handlers take the spec's word for ranks, lengths and ranges
                 cause = f"its inputs or attributes don't fit the op ({error!s:.200}). Export the model again."
-                raise PlannerError(
-                    "bad_node", f"node {name!r} ({text(node.op_type)}): {cause}", name
-                ) from None
+                raise PlannerError("bad_node", f"node {name!r} ({text(node.op_type)}): {cause}", name) from None
 
     def _define(self, node: onnx.NodeProto, name: str, scope: Scope) -> None:
         node, emit = _with_arguments(node, scope), self.emit
@@ -120,9 +118,7 @@ class Translator:
         emit.name, emit.module = name, module
         for output, result in zip(node.output, results, strict=False):
             if output in scope.values.maps[0]:
-                raise PlannerError(
-                    "two_writers", f"{text(output)!r} is defined twice. Export the model again."
-                )
+                raise PlannerError("two_writers", f"{text(output)!r} is defined twice. Export the model again.")
             if output and result is not None:
                 scope.values[output] = result if scope.depth else self._named(result, text(output))
 
@@ -141,9 +137,7 @@ class Translator:
         if schema:
             check_node(node, schema)
             need(domain or opset <= defs.onnx_opset_version(), f"opset {opset} needs a newer onnx package")
-            oldest = (
-                defs.has(op_type, _OLDEST_OPSET) and defs.get_schema(op_type, _OLDEST_OPSET).since_version
-            )
+            oldest = defs.has(op_type, _OLDEST_OPSET) and defs.get_schema(op_type, _OLDEST_OPSET).since_version
             need(
                 domain or opset >= oldest,
                 f"opset {opset} is too old; convert the model with onnx.version_converter",
@@ -179,9 +173,7 @@ class Translator:
         """The spec's own definition of an op in terms of others."""
         body = b""
         if versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:
-            types = [
-                self.symbols.proto_of(x.type) if isinstance(x, Value) else onnx.TypeProto() for x in inputs
-            ]
+            types = [self.symbols.proto_of(x.type) if isinstance(x, Value) else onnx.TypeProto() for x in inputs]
             body = schema.get_context_dependent_function_with_opset_version(
                 max(versions), node.SerializeToString(), [each.SerializeToString() for each in types]
             )
@@ -202,17 +194,11 @@ class Translator:
             values=ChainMap(dict(zip(function.input, inputs + [None] * len(function.input), strict=False))),
             opsets={**inner.opsets, **opsets_of(function)},
             types={each.name: each.type for each in function.value_info}
-            | {
-                own: inner.types[o]
-                for own, o in zip(function.output, node.output, strict=False)
-                if o in inner.types
-            },
+            | {own: inner.types[o] for own, o in zip(function.output, node.output, strict=False) if o in inner.types},
             attributes={**defaults, **{a.name: a for a in (*function.attribute_proto, *node.attribute)}},
         )
         self.run(function.node, body)
-        return [
-            body.read(own) if name else None for own, name in zip(function.output, node.output, strict=False)
-        ]
+        return [body.read(own) if name else None for own, name in zip(function.output, node.output, strict=False)]
 
     def _enter(self, graph: onnx.GraphProto, arguments: Sequence[Any], inner: Scope) -> list[Any]:
         """A branch or a loop's body, which sees the values around it."""

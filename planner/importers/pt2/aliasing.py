@@ -79,14 +79,10 @@ def _shares_memory(slot: Slot) -> bool:
     view, own, base = slot.view, slot.meta, slot.view.base.meta
     if view.op in _SAME_IF_UNCHANGED:
         copies = view.arguments.get("copy") or (view.arguments.get("train") and view.arguments.get("p"))
-        return (
-            not copies and all(own[k] == base[k] for k in ("dtype", "device")) and _runs(own) == _runs(base)
-        )
+        return not copies and all(own[k] == base[k] for k in ("dtype", "device")) and _runs(own) == _runs(base)
     if view.op in _VIEWS_IF_POSSIBLE:  # no new dim may span a jump in the base's memory
         runs, edges = _runs(base), set(accumulate(type_of(own).shape, mul))
-        jumps = [
-            i for i, ((_, outer), (size, inner)) in enumerate(pairwise(runs), 1) if outer != size * inner
-        ]
+        jumps = [i for i, ((_, outer), (size, inner)) in enumerate(pairwise(runs), 1) if outer != size * inner]
         return all(product(size for size, _ in runs[:i]) in edges for i in jumps)
     return True
 

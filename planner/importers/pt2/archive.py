@@ -76,15 +76,11 @@ class _Archive:
     def program(self) -> Program:
         found = [m for name in self.members if (m := re.fullmatch(r"([^/]*/|)models/([^/]+)\.json", name))]
         if len(found) != 1:
-            raise self.refusal(
-                f"holds {len(found)} programs. Save one alone." if found else self._no_program()
-            )
+            raise self.refusal(f"holds {len(found)} programs. Save one alone." if found else self._no_program())
         root, name = found[0].groups()
         document = self._json(found[0][0])
         if (major := document["schema_version"]["major"]) != SCHEMA_MAJOR:
-            cause = (
-                f"has export schema {major!r:.20}, and this planner reads {SCHEMA_MAJOR} (torch 2.9 to 2.13)."
-            )
+            cause = f"has export schema {major!r:.20}, and this planner reads {SCHEMA_MAJOR} (torch 2.9 to 2.13)."
             raise self.refusal(cause, "unsupported_version")
         order = f"{root}byteorder"
         if order in self.members and self._bytes(order, 0, 3) == b"big":
@@ -118,16 +114,12 @@ class _Archive:
                 file.seek(start)
                 return file.read(length)
         except _DAMAGE as error:
-            raise self.refusal(
-                f"is damaged at {name!r:.200}: {error!s:.200}. Copy or save it again."
-            ) from None
+            raise self.refusal(f"is damaged at {name!r:.200}: {error!s:.200}. Copy or save it again.") from None
 
     def _json(self, name: str) -> Json:
         size = self.members[name].file_size
         if size > MAX_JSON_BYTES:
-            cause = (
-                f"has {size >> 20} MiB of JSON in {name!r:.200}, and the limit is {MAX_JSON_BYTES >> 20} MiB."
-            )
+            cause = f"has {size >> 20} MiB of JSON in {name!r:.200}, and the limit is {MAX_JSON_BYTES >> 20} MiB."
             raise self.refusal(cause, "too_large")
         return json.loads(self._bytes(name, 0, size))
 

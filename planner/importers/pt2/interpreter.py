@@ -75,9 +75,7 @@ def _run(graph: Json, values: dict[str, Any]) -> None:
 
 def _names(argument: Json) -> list[str]:
     kind, content = member(argument)
-    return (
-        [content["as_name"]] if kind.startswith("as_sym") and "as_name" in content else tensor_names(argument)
-    )
+    return [content["as_name"]] if kind.startswith("as_sym") and "as_name" in content else tensor_names(argument)
 
 
 def _assigned(arguments: Json, results: Any) -> dict[str, Any]:

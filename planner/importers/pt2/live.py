@@ -27,14 +27,10 @@ except ImportError:
 def serialized(exported: Any) -> Program:
     """The program as `torch.export.save` would write it, less its weights and its calling convention."""
     try:
-        module = serialize.GraphModuleSerializer(exported.graph_signature, []).serialize(
-            exported.graph_module
-        )
+        module = serialize.GraphModuleSerializer(exported.graph_signature, []).serialize(exported.graph_module)
     except serialize.SerializeError as error:
         cause = str(error.__cause__ or error).partition("\n")[0]
-        raise PlannerError(
-            "unsupported_op", f"torch cannot serialize the program: {cause:.300}", "model"
-        ) from None
+        raise PlannerError("unsupported_op", f"torch cannot serialize the program: {cause:.300}", "model") from None
     tensors = {**exported.state_dict, **exported.constants}
     held = {name: stored(each) for name, each in tensors.items() if isinstance(each, torch.Tensor)}
     return Program("the program", json.loads(serialize._to_json_bytes(module)), held)

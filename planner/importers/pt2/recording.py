@@ -99,15 +99,11 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._modules.pop()
 
     def make_symbols(self, fake: Any, inputs: Mapping[str, TensorType]) -> dict[str, Any]:
-        names = sorted(
-            {str(size) for each in inputs.values() for size in each.shape if not isinstance(size, int)}
-        )
+        names = sorted({str(size) for each in inputs.values() for size in each.shape if not isinstance(size, int)})
         example = torch.empty([_FIRST_EXAMPLE_SIZE + 2 * i for i in range(len(names))], device="meta")
         context = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC] * len(names))
         sizes = dict(zip(names, fake.from_tensor(example, symbolic_context=context).shape, strict=True))
-        self.symbols = {
-            size.node.expr: sympy.Symbol(n, positive=True, integer=True) for n, size in sizes.items()
-        }
+        self.symbols = {size.node.expr: sympy.Symbol(n, positive=True, integer=True) for n, size in sizes.items()}
         return sizes
 
     def source(self, tensor: Any, name: str, kind: str) -> None:
@@ -159,9 +155,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _node(self, target: str, arguments: Mapping[str, Json], outputs: list[Json]) -> None:
         inputs = [{"name": name, "arg": argument} for name, argument in arguments.items()]
         metadata = {"nn_module_stack": f",{self._modules[-1]},"}
-        self._graph["nodes"].append(
-            {"target": target, "inputs": inputs, "outputs": outputs, "metadata": metadata}
-        )
+        self._graph["nodes"].append({"target": target, "inputs": inputs, "outputs": outputs, "metadata": metadata})
 
     def _note(self, tensor: Any, name: str, meta: Json = None) -> Json:
         self._graph["tensor_values"][name] = meta = meta or self._meta(tensor)

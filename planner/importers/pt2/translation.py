@@ -56,9 +56,7 @@ def translate(program: Program) -> Document:
     except PlannerError as error:
         if error.where:
             raise
-        raise error.at(
-            program.source + (f", node {w.name!r}" if w.name else ""), w.name or program.source
-        ) from None
+        raise error.at(program.source + (f", node {w.name!r}" if w.name else ""), w.name or program.source) from None
 
 
 def _tensors_in(argument: Any) -> Iterator[Value]:
@@ -144,9 +142,7 @@ class _Scope:
             op, destination = _IN_PLACE_OPERATORS.get(op, op[:-1]), next(iter(given.values()))
         elif arguments.pop("out", None):
             destination = given["out"]
-        if op == "as_strided" and same_elements(
-            self.metas[names[0]], self.metas[tensor_names(given["x"])[0]]
-        ):
+        if op == "as_strided" and same_elements(self.metas[names[0]], self.metas[tensor_names(given["x"])[0]]):
             op = "view"
         results = [type_of(self.metas[name]) for name in names]
         written = partial(self._written, target, op, names[0], module_of(node), results)
@@ -163,9 +159,7 @@ class _Scope:
         elif op in MAY_BE_VIEWS:
             base = self.slots[tensor_names(given["x"])[0]]
             for position, name in enumerate(names):
-                self.slots[name].view = View(
-                    base, op, arguments, position, lambda x: written(arguments | {"x": x})
-                )
+                self.slots[name].view = View(base, op, arguments, position, lambda x: written(arguments | {"x": x}))
                 base.views.append(self.slots[name])
 
     def _written(

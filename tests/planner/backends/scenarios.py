@@ -145,9 +145,7 @@ def regathered_weights_and_recomputed_activations_are_not_kept(plans, _folder):
 
 
 def dropout_differs_by_call_and_seed_but_not_by_rank(plans, _folder):
-    model, twin, other = (
-        parallelize(Model(dropout=0.5), plans["dropout"], mesh(), seed=s) for s in (0, 0, 1)
-    )
+    model, twin, other = (parallelize(Model(dropout=0.5), plans["dropout"], mesh(), seed=s) for s in (0, 0, 1))
     first, second = model(batch()).to_local(), model(batch()).to_local()
     assert not torch.equal(first, second)
     assert torch.equal(first, twin(batch()).to_local())
@@ -182,9 +180,7 @@ def what_does_not_fit_the_plan_is_refused(plans, _folder):
         r"inputs are \['ids'\].*'labels'": lambda: model(batch(), labels=batch()),
         "2 by position": lambda: model(batch(), batch()),
         "has the placements": lambda: model(distribute_tensor(batch(), devices, [Shard(1), Replicate()])),
-        "--train": lambda: (
-            parallelize(Model(), plans["forward"], devices)(batch()).to_local().sum().backward()
-        ),
+        "--train": lambda: parallelize(Model(), plans["forward"], devices)(batch()).to_local().sum().backward(),
         "has had its backward pass": twice,
     }
     for message, attempt in refusals.items():
@@ -216,9 +212,7 @@ def gloo_reduce_scatters_by_all_reduce(_plans, _folder):
     """`verify` tells its users so."""
     with torch.profiler.profile() as profile:
         dist.reduce_scatter(torch.empty(2), [torch.ones(2)] * 4)
-    assert {event.key for event in profile.key_averages() if event.key.startswith("gloo:")} == {
-        "gloo:all_reduce"
-    }
+    assert {event.key for event in profile.key_averages() if event.key.startswith("gloo:")} == {"gloo:all_reduce"}
 
 
 def play(scenario, plans, folder):

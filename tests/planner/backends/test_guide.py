@@ -41,9 +41,7 @@ def test_the_guide_trains_with_the_losses_of_a_single_process(tmp_path):
     printed = ""
     for program, *arguments in (shlex.split(block.replace("\\\n", "")) for block in blocks):
         command = [Path(sys.executable).with_name(program), *arguments]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=900
-        )
+        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stdout + done.stderr
         printed += done.stdout
     assert "4 gloo processes" in printed

@@ -34,23 +34,15 @@ def test_outputs_and_gradients(one_rank, case):
     inputs = example() if case in CASES else (torch.randn(4, 6, 8),)
     model = trainable(CASES[case]) if case in CASES else LAYERS[case]()
     expected = tree_leaves(model(*(x.clone() for x in inputs)))
-    train = case != "indexing" and any(
-        x.requires_grad for x in expected
-    )  # its repeated writes have no one gradient
+    train = case != "indexing" and any(x.requires_grad for x in expected)  # its repeated writes have no one gradient
     plan = planner.propagate(torch.export.export(model, inputs), mesh="x=1", train=train)
     planned = parallelize(model, plan, one_rank)
-    outputs = dict(
-        zip(plan["outputs"], zip(tree_leaves(planned(*inputs)), expected, strict=True), strict=True)
-    )
+    outputs = dict(zip(plan["outputs"], zip(tree_leaves(planned(*inputs)), expected, strict=True), strict=True))
     for name, pair in outputs.items():
         assert_close(*pair, name)
     if train:
         names = {tensor["name"] for tensor in plan["tensors"]}
-        seeded = [
-            (*pair, torch.randn_like(pair[1])) for name, pair in outputs.items() if f"{name}@GRAD" in names
-        ]
-        sum(
-            (found.to_local() * seed).sum() + (right * seed).sum() for found, right, seed in seeded
-        ).backward()
+        seeded = [(*pair, torch.randn_like(pair[1])) for name, pair in outputs.items() if f"{name}@GRAD" in names]
+        sum((found.to_local() * seed).sum() + (right * seed).sum() for found, right, seed in seeded).backward()
         for name, parameter in model.named_parameters():
             assert_close(planned.get_parameter(name).grad, parameter.grad, name)

@@ -78,9 +78,7 @@ def recorded():
     """Of each op in the recorded cases, a few small ones with different attributes."""
     found = {}
     for name in ("core_cases", "paddle_cases"):
-        for case in map(
-            json.loads, (Path(__file__).parents[2] / f"data/{name}.jsonl").read_text().splitlines()
-        ):
+        for case in map(json.loads, (Path(__file__).parents[2] / f"data/{name}.jsonl").read_text().splitlines()):
             inputs = [typed(each.get("dtype", "float32"), *each["shape"]) for each in case["inputs"]]
             own, attrs = found.setdefault(case["op"], {}), case.get("attrs") or {}
             small = all(min(x.shape, default=1) > 0 and np.prod(x.shape) <= 4096 for x in inputs)
@@ -113,10 +111,7 @@ def pieces(signature):
         if allows(signature, splits, MESH):
             layout = lay_out(signature, Strategy(splits))
             sides = ((signature.input_types, layout.inputs), (signature.output_types, layout.outputs))
-            yield [
-                [Box(x.shape, at.block(x.shape, MESH, (1,))) for x, at in zip(*side, strict=True)]
-                for side in sides
-            ]
+            yield [[Box(x.shape, at.block(x.shape, MESH, (1,))) for x, at in zip(*side, strict=True)] for side in sides]
 
 
 def check(op, read, written):
@@ -135,9 +130,7 @@ def check(op, read, written):
     found = kernel(tensors)
     narrow = kernel([x.bfloat16() if x.is_floating_point() else x for x in tensors], torch.bfloat16)
     assert [x.shape for x in narrow] == [x.shape for x in found] == [box.local_shape for box in written]
-    wanted = tuple(
-        i for i, x in enumerate(signature.input_types) if x.is_float and i not in signature.shape_only
-    )
+    wanted = tuple(i for i, x in enumerate(signature.input_types) if x.is_float and i not in signature.shape_only)
     seeded = tuple(i for i, x in enumerate(signature.output_types) if x.is_float)
     if signature.differentiable and wanted and seeded:
         gradient = op.differentiate(wanted, seeded, len(arrays))

@@ -95,9 +95,7 @@ def on_torch(cases):
     return dict(zip(cases, verdicts(list(cases.values())), strict=True))
 
 
-@pytest.mark.parametrize(
-    "name", ["every reshard", "uneven, regathered, recomputed", "bfloat16", "bert", "dropout"]
-)
+@pytest.mark.parametrize("name", ["every reshard", "uneven, regathered, recomputed", "bfloat16", "bert", "dropout"])
 def test_torch_gives_the_unsharded_values_with_the_plans_collectives(cases, on_torch, name):
     summary, verdict = cases[name][0]["summary"], on_torch[name]
     assert verdict.failures == []
@@ -128,9 +126,7 @@ def test_a_model_with_other_code_fails_and_a_random_one_is_unchecked(on_torch):
 def test_a_collective_that_the_plan_lacks_fails(cases):
     plan, verdict = cases["other code"][0], Verdict()
     Trial(plan, {}, {}, "nothing", 1e-4).judge([({}, [("all_gather", 64)])] * 4, verdict)
-    assert [failure.message for failure in verdict.failures] == [
-        "1 x all_gather of 64 bytes is not in the plan."
-    ]
+    assert [failure.message for failure in verdict.failures] == ["1 x all_gather of 64 bytes is not in the plan."]
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax"])
@@ -156,9 +152,7 @@ def test_errors_are_relative_to_each_tensor_but_rounding_is_not_an_error():
 
 def test_jax_runs_an_op_that_it_cannot_trace_and_says_so():
     shapes = {"x": [5, 4], "index": [6, 1], "updates": [6, 4]}
-    tensors = [
-        {"name": n, "shape": s, "dtype": "int64" if n == "index" else "float32"} for n, s in shapes.items()
-    ]
+    tensors = [{"name": n, "shape": s, "dtype": "int64" if n == "index" else "float32"} for n, s in shapes.items()]
     ops = [{"type": "scatter_nd", "inputs": list(shapes), "outputs": ["y"], "attrs": {"reduce": "amax"}}]
     plan = planner.propagate({"tensors": tensors, "ops": ops}, mesh="tp=2", pin="x=_,tp")
     verdict = planner.verify(plan, backend="jax")

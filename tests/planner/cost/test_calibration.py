@@ -39,9 +39,7 @@ def log(kind="all_reduce", hosts=1, each=8, version="2.17", device="NVIDIA H100 
     ]
     for rank in range(devices):
         group = "" if old else "Group  0 "
-        lines.append(
-            f"#  Rank {rank:2} {group}Pid  70 on node-{rank // each} device {rank % each:2} [0x1b] {device}"
-        )
+        lines.append(f"#  Rank {rank:2} {group}Pid  70 on node-{rank // each} device {rank % each:2} [0x1b] {device}")
     lines += ["#  size  count  type  redop  root  time  algbw  busbw #wrong  time  algbw  busbw #wrong"]
     operation = "sum" if "reduce" in kind or kind == "permute" else "" if old else "none"
     for size in [0, *SIZES]:
@@ -63,9 +61,7 @@ def read(text, name="out.log"):
 @pytest.mark.parametrize(("hosts", "each"), [(1, 2), (1, 8), (3, 4)])
 def test_each_collective_is_recognised_in_each_version(version, hosts, each):
     runs = read("".join(log(kind, hosts, each, version) for kind in PROGRAMS))
-    assert [{timing[:3] for timing in run.timings} for run in runs] == [
-        {(k, hosts * each, each)} for k in PROGRAMS
-    ]
+    assert [{timing[:3] for timing in run.timings} for run in runs] == [{(k, hosts * each, each)} for k in PROGRAMS]
     assert all([timing.bytes for timing in run.timings] == SIZES for run in runs)
     assert max(errors(TRUE, [timing for run in runs for timing in run.timings])) < 0.01
 

@@ -50,9 +50,7 @@ def test_no_detour_beats_the_direct_collective_inside_a_node(cluster):
 
 
 def test_one_collective_over_two_axes_is_no_dearer_than_two(cluster):
-    shapes = [
-        shape for shape in [(2, 2), (2, 4), (4, 2), (16, 16)] if np.prod(shape) <= cluster.devices_per_node
-    ]
+    shapes = [shape for shape in [(2, 2), (2, 4), (4, 2), (16, 16)] if np.prod(shape) <= cluster.devices_per_node]
     for shape, kind, size in product(shapes, KINDS[:4], SIZES[8:]):
         smaller = size / shape[1] if kind in ("all_gather", "reduce_scatter") else size
         in_turn = time_us(cluster, shape, (0,), kind, smaller) + time_us(cluster, shape, (1,), kind, size)
@@ -92,9 +90,7 @@ def test_a_ring_across_nodes_has_the_network_of_its_own_members(together, gb_per
 
 
 def test_eight_h100s_reduce_in_the_switch():
-    reduce, gather = (
-        time_us(cluster_of("h100"), (8,), (0,), kind, GIB) for kind in ("all_reduce", "all_gather")
-    )
+    reduce, gather = (time_us(cluster_of("h100"), (8,), (0,), kind, GIB) for kind in ("all_reduce", "all_gather"))
     assert reduce / gather == pytest.approx(1.5, abs=0.1)
 
 
@@ -111,11 +107,7 @@ def test_time_follows_the_nodes_that_a_group_spans():
 
 def test_a_torus_is_faster_where_a_group_fills_more_of_its_dims():
     def speed(devices):
-        return (
-            bytes_sent("all_gather", devices, 2**40)
-            / time_us(tpu, (devices,), (0,), "all_gather", 2**40)
-            / 1e3
-        )
+        return bytes_sent("all_gather", devices, 2**40) / time_us(tpu, (devices,), (0,), "all_gather", 2**40) / 1e3
 
     tpu = cluster_of("tpu-v5e")
     assert [speed(16), speed(256)] == pytest.approx([2 * 45 * 0.9, 4 * 45 * 0.9], rel=0.01)
@@ -123,9 +115,7 @@ def test_a_torus_is_faster_where_a_group_fills_more_of_its_dims():
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
-    st.lists(st.sampled_from([1, 2, 3, 4, 5, 6, 8, 9, 27]), min_size=1, max_size=4).filter(
-        lambda s: np.prod(s) < 1500
-    ),
+    st.lists(st.sampled_from([1, 2, 3, 4, 5, 6, 8, 9, 27]), min_size=1, max_size=4).filter(lambda s: np.prod(s) < 1500),
     st.sampled_from([1, 2, 3, 4, 6, 8, 16, 72]),
 )
 def test_the_span_is_what_listing_every_device_gives(shape, per_node):

@@ -71,9 +71,7 @@ def test_other_ops_cost_the_bytes_that_they_move(op, moved):
     assert time(op, BYTES) == moved
 
 
-@pytest.mark.parametrize(
-    ("columns", "devices", "slowdown"), [(64, 1, 1), (64, 16, 2), (66, 1, 4), (65, 1, 8)]
-)
+@pytest.mark.parametrize(("columns", "devices", "slowdown"), [(64, 1, 1), (64, 16, 2), (66, 1, 4), (65, 1, 8)])
 def test_a_matmul_slows_with_the_misalignment_of_its_local_rows(columns, devices, slowdown):
     cluster = FLOPS.changed({"kernels": {"unaligned_slowdown": 2}})
     op = bind("matmul", (5, 16), (columns, 16), transpose_y=True)

@@ -50,8 +50,7 @@ def test_so_does_one_on_a_mesh_of_many_dims(journey):
 def test_no_detour_is_cheaper(journey):
     prices, tensor, source, target, waypoint = journey
     direct, there, back = (
-        prices.route(tensor, *ends).time_us
-        for ends in ((source, target), (source, waypoint), (waypoint, target))
+        prices.route(tensor, *ends).time_us for ends in ((source, target), (source, waypoint), (waypoint, target))
     )
     assert direct <= there + back + 1e-5
 

@@ -63,21 +63,15 @@ def test_transformers_loads_it_splits_as_planned_and_gives_the_same_results(grap
     logits = model(ids := torch.randint(3, 128, (2, 6))).logits
     logits.square().mean().backward()
     cases = [exported(graph, pins) for pins in (MEGATRON, UNPAIRED)]
-    results = run_each(
-        [partial(users.transformers_results, tmp_path, styles, ids) for _, styles, _ in cases], 2
-    )
+    results = run_each([partial(users.transformers_results, tmp_path, styles, ids) for _, styles, _ in cases], 2)
     for (plan, _, _), ranks in zip(cases, results, strict=True):
         parameters = [tensor for tensor in plan["tensors"] if tensor.get("role") == "parameter"]
-        planned = {
-            each["name"]: each["dims_mapping"].index(0) for each in parameters if 0 in each["dims_mapping"]
-        }
+        planned = {each["name"]: each["dims_mapping"].index(0) for each in parameters if 0 in each["dims_mapping"]}
         for found, gradients, split in ranks:
             assert split == planned
             np.testing.assert_allclose(found, logits.detach(), atol=1e-5)
             for name, parameter in model.named_parameters():
-                np.testing.assert_allclose(
-                    gradients[name], parameter.grad, rtol=1e-3, atol=1e-7, err_msg=name
-                )
+                np.testing.assert_allclose(gradients[name], parameter.grad, rtol=1e-3, atol=1e-7, err_msg=name)
 
 
 def test_what_no_style_says_is_warned_of_by_name(graph):

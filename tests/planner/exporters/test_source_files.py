@@ -79,17 +79,13 @@ def test_torch_gives_each_rank_its_piece():
     from planner.backends.torch.gloo import on_gloo
 
     plan = plan_for([2, 2])
-    for rank, pieces in enumerate(
-        on_gloo(partial(users.torch_pieces, export(plan, "torch").text, SHAPES), 4)
-    ):
+    for rank, pieces in enumerate(on_gloo(partial(users.torch_pieces, export(plan, "torch").text, SHAPES), 4)):
         assert_pieces(plan, rank, pieces, {"uneven descending"})
 
 
 def test_jax_gives_each_of_eight_devices_its_piece_and_computes_with_them():
     rng, plan = np.random.default_rng(0), plan_for([2, 4], [7, 6, 5, 4, 0, 1, 2, 3])
-    values = {
-        name: rng.standard_normal(shape) for name, shape in (("x", (6, 8)), ("w1", (8, 16)), ("w2", (16, 8)))
-    }
+    values = {name: rng.standard_normal(shape) for name, shape in (("x", (6, 8)), ("w1", (8, 16)), ("w2", (16, 8)))}
     graph = {
         "tensors": [
             {"name": name, "shape": list(x.shape), "role": "input" if name == "x" else "parameter"}

@@ -29,9 +29,7 @@ def transformers_results(folder, tp_plan, ids):
     from transformers import AutoModelForCausalLM
     from transformers.distributed import DistributedConfig
 
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, distributed_config=DistributedConfig(tp_plan=tp_plan)
-    )
+    model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_plan=tp_plan))
     logits = model(ids).logits
     logits.square().mean().backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
@@ -55,8 +53,7 @@ def jax_results(pieces_source, shapes, mlp_source, values, _rank, _folder):
         for name, spec in exported["PARAMETERS"].items()
     }
     pieces = {
-        name: {shard.device.id: np.asarray(shard.data) for shard in x.addressable_shards}
-        for name, x in placed.items()
+        name: {shard.device.id: np.asarray(shard.data) for shard in x.addressable_shards} for name, x in placed.items()
     }
     exported = load(mlp_source)
     specs = exported["PARAMETERS"] | exported["INPUTS"] | exported["ACTIVATIONS"] | exported["OUTPUTS"]
@@ -65,9 +62,7 @@ def jax_results(pieces_source, shapes, mlp_source, values, _rank, _folder):
     def mlp(x, w1, w2):
         return jax.nn.relu(jax.lax.with_sharding_constraint(x @ w1, shardings["h"])) @ w2
 
-    y = jax.jit(mlp, out_shardings=shardings["y"])(
-        *(jax.device_put(x, shardings[n]) for n, x in values.items())
-    )
+    y = jax.jit(mlp, out_shardings=shardings["y"])(*(jax.device_put(x, shardings[n]) for n, x in values.items()))
     return pieces, np.asarray(y), [shard.data.shape for shard in y.addressable_shards]
 
 
@@ -77,8 +72,6 @@ def paddle_pieces(source, shapes):
     exported = load(source)
     wholes = {name: paddle.to_tensor(counting(shapes[name])) for name in exported["PARAMETERS"]}
     return {
-        name: paddle.distributed.shard_tensor(wholes[name], exported["MESH"], placements)
-        ._local_value()
-        .numpy()
+        name: paddle.distributed.shard_tensor(wholes[name], exported["MESH"], placements)._local_value().numpy()
         for name, placements in exported["PARAMETERS"].items()
     }

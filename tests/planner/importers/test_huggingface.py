@@ -42,9 +42,7 @@ class Loss(torch.nn.Module):
         return self.run(input_ids)
 
 
-@pytest.mark.parametrize(
-    "family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt2", "gpt_neox", "mixtral"]
-)
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt2", "gpt_neox", "mixtral"])
 def test_a_causal_model_has_its_own_parameters_loss_and_gradients(family):
     model, inputs = tiny_models.build(family, train=True, **NO_DROPOUT)
     document = planner.load(config_of(family, **NO_DROPOUT), train=True)
@@ -120,9 +118,7 @@ def test_data_parallel_reduces_each_gradient_once():
 
 
 def test_megatron_costs_four_all_reduces_of_the_residual_stream_a_layer():
-    plan, traffic = trained(
-        3, mesh="tp=2", pin=[*MEGATRON, "*norm.weight=_", "*embed_tokens*=_,_", "lm_head*=_,_"]
-    )
+    plan, traffic = trained(3, mesh="tp=2", pin=[*MEGATRON, "*norm.weight=_", "*embed_tokens*=_,_", "lm_head*=_,_"])
     assert Counter((kind, shape) for kind, _, shape in traffic) == {("all_reduce", (4, 16, 32)): 12}
     assert planner.verify(plan)["ok"]
 

@@ -56,9 +56,7 @@ def test_a_pinned_residual_stream_gives_sequence_parallelism():
 def test_data_parallel_training_reduces_each_gradient_once():
     graph = llama(loss=True, layers=4)
     found = collectives(planner.propagate(graph, mesh="dp=8", pin="input_ids=dp,_", train=True))
-    expected = [
-        (f"{name}@GRAD", "all_reduce", [0], 2 * size * 7 // 8) for name, size in weights(graph).items()
-    ]
+    expected = [(f"{name}@GRAD", "all_reduce", [0], 2 * size * 7 // 8) for name, size in weights(graph).items()]
     assert sorted(found) == sorted([*expected, ("loss", "all_reduce", [0], 7)])
 
 
@@ -79,9 +77,7 @@ def test_regathering_trades_a_gather_for_memory():
 
 def test_recomputation_trades_time_for_memory():
     graph = llama(pins="megatron", batch=32, loss=True)
-    none, auto, full = (
-        planner.propagate(graph, train=True, recompute=r)["summary"] for r in ("none", "auto", "full")
-    )
+    none, auto, full = (planner.propagate(graph, train=True, recompute=r)["summary"] for r in ("none", "auto", "full"))
     assert none["step_time_us"] < auto["step_time_us"] < full["step_time_us"]
     assert none["memory"]["peak"] > 72e9 >= auto["memory"]["peak"] > full["memory"]["peak"]
 

@@ -21,10 +21,7 @@ def test_random_plans_verify_keep_their_pins_and_ignore_the_order(model, train, 
     placed = {each["name"]: each for each in verified(plan)["tensors"]}
     for pin in (each for each in model["tensors"] if "dims_mapping" in each):
         assert placed[pin["name"]]["partial"] == pin["partial"]
-        assert all(
-            a in ("?", b)
-            for a, b in zip(pin["dims_mapping"], placed[pin["name"]]["dims_mapping"], strict=True)
-        )
+        assert all(a in ("?", b) for a, b in zip(pin["dims_mapping"], placed[pin["name"]]["dims_mapping"], strict=True))
     random.shuffle(model["ops"])
     assert (
         planner.propagate(model, train=train, regather=train)
@@ -67,17 +64,14 @@ def test_readers_share_a_reshard():
 @pytest.mark.parametrize(("rows", "moved"), [(8, "x"), (8192, "w")])
 def test_in_a_conflict_the_smaller_tensor_moves(rows, moved):
     tensors = [tensor("x", [rows, 1024], [0, -1]), parameter("w", [1024, 1024], [-1, 0])]
-    assert [
-        name for name, *_ in collectives(planner.propagate(graph([4], tensors, [op("matmul", "x w", "y")])))
-    ] == [moved]
+    assert [name for name, *_ in collectives(planner.propagate(graph([4], tensors, [op("matmul", "x w", "y")])))] == [
+        moved
+    ]
 
 
 def test_a_tensor_read_for_its_shape_is_not_resharded():
     tensors = [tensor("x", [4, 4], [0, -1]), tensor("y", dims_mapping=[-1, 0])]
-    assert (
-        verified(planner.propagate(graph([2], tensors, [op("full_like", "x", "y", value=1)])))["reshards"]
-        == []
-    )
+    assert verified(planner.propagate(graph([2], tensors, [op("full_like", "x", "y", value=1)])))["reshards"] == []
 
 
 def test_a_mesh_dim_of_size_one_costs_nothing():
@@ -126,7 +120,5 @@ def test_the_expanded_loss_works_on_split_classes(soft):
 
 def test_batch_norm_in_training_reduces_only_its_statistics():
     tensors = [tensor("x", [5, 3, 4], [0, -1, -1]), *(parameter(name, [3]) for name in "mvsb")]
-    plan = verified(
-        planner.propagate(graph([2], tensors, [op("batch_norm", "x m v s b", "y", is_test=False)]))
-    )
+    plan = verified(planner.propagate(graph([2], tensors, [op("batch_norm", "x m v s b", "y", is_test=False)])))
     assert [step[1:] for step in collectives(plan)] == [("all_reduce", [0], 12)] * 2

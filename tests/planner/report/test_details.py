@@ -48,9 +48,7 @@ def test_a_clash_names_both_pins_and_a_cure():
 def test_a_cure_covers_all_the_pins_in_all_the_layers():
     plan = megatron()
     (reshard,) = explain(plan, "layers.1.down_proj")["reshards"]
-    assert set(reshard["fix"]["pins"]) == {
-        f"layers.*.{name}_proj.weight=_,_" for name in ("gate", "up", "down")
-    }
+    assert set(reshard["fix"]["pins"]) == {f"layers.*.{name}_proj.weight=_,_" for name in ("gate", "up", "down")}
     assert "no faster" in reshard["verdict"]
     again = planner.propagate(plan, pin=reshard["fix"]["pins"])
     assert not [each for each in collectives(again) if "down_proj" in each[0]]

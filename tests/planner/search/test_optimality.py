@@ -36,17 +36,13 @@ def searched(model, **options):
 
 def every_plan(search):
     assume(math.prod(search.space.sizes) <= 1500)
-    return [
-        search.evaluate(np.array(values)) for values in itertools.product(*map(range, search.space.sizes))
-    ]
+    return [search.evaluate(np.array(values)) for values in itertools.product(*map(range, search.space.sizes))]
 
 
 def in_space(search):
     """Whether plans cost just what the terms say: they can share no copy that the terms don't know of."""
     readers = search.graph.readers
-    return all(
-        len(readers[t]) <= (1 if t.pin or t.role == "parameter" else 2) for t in search.graph.tensors.values()
-    )
+    return all(len(readers[t]) <= (1 if t.pin or t.role == "parameter" else 2) for t in search.graph.tensors.values())
 
 
 @settings(max_examples=40)
@@ -138,6 +134,4 @@ def test_nor_do_they_with_recomputation_and_regathering():
 def test_every_plan_in_the_space_verifies(model, train, seed):
 
     search = searched(model, train=train)
-    verified(
-        to_document(search.evaluate(np.random.default_rng(seed).integers(0, search.space.sizes)).plan, {})
-    )
+    verified(to_document(search.evaluate(np.random.default_rng(seed).integers(0, search.space.sizes)).plan, {}))

@@ -98,16 +98,12 @@ def test_a_gather_of_the_major_mesh_dim_alone(failures):
     tensors = [tensor("x", [8], [[0, 1]]), tensor("y", dims_mapping=[1])]
     plan = planner.propagate(graph([2, 2], tensors, [op("relu", "x", "y")]))
     (reshard,) = plan["reshards"]
-    reshard["steps"] = [
-        {"collective": "all_gather", "mesh_dims": [0], "to": reshard["to"], "bytes": 8, "time_us": 1}
-    ]
+    reshard["steps"] = [{"collective": "all_gather", "mesh_dims": [0], "to": reshard["to"], "bytes": 8, "time_us": 1}]
     assert failures(plan)[0] == ("wrong_reshard", reshard["tensor"])
 
 
 def test_an_uneven_split_through_a_reshape(failures):
-    plan = planner.propagate(
-        graph([4], [tensor("x", [16, 64], [0, -1])], [op("reshape", "x", "y", shape=[-1])])
-    )
+    plan = planner.propagate(graph([4], [tensor("x", [16, 64], [0, -1])], [op("reshape", "x", "y", shape=[-1])]))
     plan["tensors"][0].update(shape=[18, 64], local_shape=[5, 64])
     plan["tensors"][1].update(shape=[1152], local_shape=[288])
     assert failures(plan) == [("wrong_op", "reshape@y")]
@@ -162,7 +158,5 @@ def test_a_size_that_depends_on_the_data():
 
 
 def test_a_large_plan_is_checked_at_reduced_sizes():
-    plan = planner.propagate(
-        llama("70b", "megatron", batch=64, loss=True, layers=2), mesh="dp=64,tp=8", train=True
-    )
+    plan = planner.propagate(llama("70b", "megatron", batch=64, loss=True, layers=2), mesh="dp=64,tp=8", train=True)
     assert "reduced sizes" in planner.verify(verified(plan))["notes"][0]

@@ -11,9 +11,7 @@ def _plus(g: Emitter, x: Value, bias: Value | None) -> Value:
 
 
 def _skip_norm(op_type: str, count: int) -> Handler:
-    def handler(
-        g: Emitter, x: Value, skip: Value, *rest: Value, epsilon: float = 1e-12
-    ) -> tuple[Value | None, ...]:
+    def handler(g: Emitter, x: Value, skip: Value, *rest: Value, epsilon: float = 1e-12) -> tuple[Value | None, ...]:
         """`rest` is the norm's `count` weights, then a bias for the sum, which is the fourth output."""
         need(not any(g.outputs[1:3]), "it returns its statistics")
         total = _plus(g, g("add", x, skip), rest[count] if rest[count:] else None)

@@ -107,7 +107,5 @@ HANDLERS.update(
     SequenceEmpty=lambda g, *, dtype=0: [],
     SequenceAt=lambda g, items, position: items[_fixed(position)],
     SequenceLength=lambda g, items: g.constant(len(items)),
-    ConcatFromSequence=lambda g, items, *, axis, new_axis=0: g(
-        "stack" if new_axis else "concat", *items, axis=axis
-    ),
+    ConcatFromSequence=lambda g, items, *, axis, new_axis=0: g("stack" if new_axis else "concat", *items, axis=axis),
 )

@@ -65,9 +65,7 @@ def gather_nd(g: Emitter, x: Value, index: Value, *, batch_dims: int = 0) -> Val
     shapes = [counted_shape(column, size) for column, size in zip(columns, x.shape, strict=False)]
     dims = [dim for shape in shapes for dim, size in enumerate(shape or ()) if size != 1]
     if columns and None not in shapes and dims == sorted(set(dims)):
-        return _spread(
-            g, x, [size if dim in dims else 1 for dim, size in enumerate(rows)] + rest, rows + rest
-        )
+        return _spread(g, x, [size if dim in dims else 1 for dim, size in enumerate(rows)] + rest, rows + rest)
     if columns and rows and shapes[0] == [x.shape[0], *[1] * (len(rows) - 1)] and rows[0] == x.shape[0]:
         return g("gather_nd", x, g("stack", *columns[1:], axis=len(rows)), batch_dims=1)
     return g("gather_nd", x, index, batch_dims=batch_dims)
@@ -75,15 +73,9 @@ def gather_nd(g: Emitter, x: Value, index: Value, *, batch_dims: int = 0) -> Val
 
 def _cropped(g: Emitter, x: Value, index: Value, axis: int) -> Value:
     """Off the axis, the indices may cover only the start of a dim."""
-    dims = [
-        dim for dim in range(x.rank) if dim != dim_index(axis, x.rank) and x.shape[dim] != index.shape[dim]
-    ]
+    dims = [dim for dim in range(x.rank) if dim != dim_index(axis, x.rank) and x.shape[dim] != index.shape[dim]]
     ends = [index.shape[dim] for dim in dims]
-    return (
-        g("strided_slice", x, axes=dims, starts=[0] * len(dims), ends=ends, strides=[1] * len(dims))
-        if dims
-        else x
-    )
+    return g("strided_slice", x, axes=dims, starts=[0] * len(dims), ends=ends, strides=[1] * len(dims)) if dims else x
 
 
 @handles("GatherElements")
@@ -130,9 +122,7 @@ def first_maximum(g: Emitter, x: Value, axis: int) -> Value:
 
 
 @handles("TopK")
-def top_k(
-    g: Emitter, x: Value, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> tuple[Value, ...]:
+def top_k(g: Emitter, x: Value, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, ...]:
     return tuple(g.all("topk", x, k=single(k), axis=axis, largest=bool(largest)))
 
 
@@ -162,9 +152,7 @@ def tensor_scatter(
 
 
 @handles("ReverseSequence")
-def reverse_sequence(
-    g: Emitter, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
-) -> Value:
+def reverse_sequence(g: Emitter, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     steps = g.along(g("arange", end=x.shape[time_axis]), time_axis, x.rank)
     mirrored = g("subtract", g("subtract", g.along(lengths, batch_axis, x.rank), 1), steps)
     index = g("where", g("less_than", mirrored, 0), steps, mirrored)

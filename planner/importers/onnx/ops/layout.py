@@ -127,9 +127,7 @@ def concat(g: Emitter, *parts: Value, axis: int) -> Value:
 
 
 @handles("Split")
-def split(
-    g: Emitter, x: Value, split: Any = None, *, axis: int = 0, num_outputs: int = 0
-) -> tuple[Value, ...]:
+def split(g: Emitter, x: Value, split: Any = None, *, axis: int = 0, num_outputs: int = 0) -> tuple[Value, ...]:
     size, parts = x.shape[dim_index(axis, x.rank)], num_outputs or len(g.outputs)
     require(0 < parts <= MAX_PARTS, f"it cannot have {parts} outputs.")
     if not (sections := listed(split)):

@@ -152,9 +152,7 @@ def attention(
     need(not mask or mask.shape[-1:] == (keys,), "its mask is shorter than the keys")
 
     def heads_last(x: Value, heads: int) -> Value:
-        return (
-            g("transpose", x, perm=[0, 2, 1, 3]) if x.rank == 4 else g("reshape", x, shape=[0, 0, heads, -1])
-        )
+        return g("transpose", x, perm=[0, 2, 1, 3]) if x.rank == 4 else g("reshape", x, shape=[0, 0, heads, -1])
 
     inputs = [heads_last(q, q_num_heads), heads_last(k, kv_num_heads), heads_last(v, kv_num_heads)]
     y = g("flash_attention", *inputs, *([mask] if mask else []), causal=bool(is_causal), scale=scale)

@@ -66,9 +66,7 @@ def _centred(g: Emitter, x: Value, zero: Value | None, dim: int) -> Value:
 
 
 @handles("MatMulInteger")
-def matmul_integer(
-    g: Emitter, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
-) -> Value:
+def matmul_integer(g: Emitter, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
     return g("matmul", _centred(g, a, a_zero, -2), _centred(g, b, b_zero, -1))
 
 

@@ -9,16 +9,12 @@ from planner.importers.onnx.values import Value
 
 
 @handles("RandomUniform")
-def uniform(
-    g: Emitter, *, shape: Any, dtype: int = 1, low: float = 0, high: float = 1, seed: float = 0
-) -> Value:
+def uniform(g: Emitter, *, shape: Any, dtype: int = 1, low: float = 0, high: float = 1, seed: float = 0) -> Value:
     return g("uniform", shape=shape, dtype=dtype_of(dtype), min=low, max=high)
 
 
 @handles("RandomNormal")
-def normal(
-    g: Emitter, *, shape: Any, dtype: int = 1, mean: float = 0, scale: float = 1, seed: float = 0
-) -> Value:
+def normal(g: Emitter, *, shape: Any, dtype: int = 1, mean: float = 0, scale: float = 1, seed: float = 0) -> Value:
     return g("gaussian", shape=shape, dtype=dtype_of(dtype), mean=mean, std=scale)
 
 

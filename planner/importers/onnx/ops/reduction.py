@@ -25,9 +25,7 @@ _REDUCTIONS = {
 
 
 def _reduction(before: str, op_type: str, after: str) -> Handler:
-    def handler(
-        g: Emitter, x: Value, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-    ) -> Value:
+    def handler(g: Emitter, x: Value, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
         dims, y = dim_indices(listed(axes), x.rank), g(before, x) if before else x
         if dims or not noop_with_empty_axes:
             y = g(op_type, y, axis=dims, keepdim=bool(keepdims))
@@ -37,9 +35,7 @@ def _reduction(before: str, op_type: str, after: str) -> Handler:
 
 
 def _arg_extreme(op_type: str) -> Handler:
-    def handler(
-        g: Emitter, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-    ) -> Value:
+    def handler(g: Emitter, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
         first: Callable[[Value], Value] = partial(g, op_type, axis=axis, keepdims=bool(keepdims))
         if not select_last_index:
             return first(x)

@@ -25,12 +25,8 @@ def _scaled(size: Size, scale: float) -> Size:
 @handles("Upsample")
 def upsample(g: Emitter, x: Value, scales: Any, *, mode: str = "nearest") -> Value:
     shrinks = min(listed(scales)) < 1
-    need(
-        not (shrinks and mode == "nearest"), "before opset 11 the spec does not say which element is nearest"
-    )
-    return _resize(
-        g, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
-    )
+    need(not (shrinks and mode == "nearest"), "before opset 11 the spec does not say which element is nearest")
+    return _resize(g, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
 @handles("Resize")

@@ -25,9 +25,7 @@ def _halves(totals: Sequence[Size], more_after: bool) -> list[Size]:
 
 
 def _interleaved(pads: Ints) -> list[Size]:
-    return [
-        width for pair in zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True) for width in pair
-    ]
+    return [width for pair in zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True) for width in pair]
 
 
 def _window(
@@ -59,9 +57,7 @@ def _biased(g: Emitter, y: Value, bias: Value | None) -> Value:
 
 
 def _only_window(attrs: dict[str, Any]) -> dict[str, Any]:
-    need(
-        not (other := attrs.keys() - {"auto_pad", "dilations", "pads", "strides"}), f"it has {sorted(other)}"
-    )
+    need(not (other := attrs.keys() - {"auto_pad", "dilations", "pads", "strides"}), f"it has {sorted(other)}")
     return attrs
 
 
@@ -157,18 +153,14 @@ def local_response_norm(
 
 
 @handles("LpPool")
-def lp_pool(
-    g: Emitter, x: Value, *, kernel_shape: Ints, ceil_mode: int = 0, p: int = 2, **window: Any
-) -> Value:
+def lp_pool(g: Emitter, x: Value, *, kernel_shape: Ints, ceil_mode: int = 0, p: int = 2, **window: Any) -> Value:
     powers = g("pow", g("abs", x), y=p)
     if ceil_mode:  # pad to a whole last window, so that every mean has the same divisor
         attrs = _window(x, kernel_shape, **_only_window(window))
         need(attrs.get("paddings") is not None and not any(attrs["paddings"]), "it pads and rounds up")
         shape = _pool(g, x, kernel_shape, ceil_mode, window).shape[2:]
         rows = zip(x.shape[2:], shape, kernel_shape, attrs["strides"], attrs["dilations"], strict=True)
-        extra = [
-            (steps - 1) * stride + (k - 1) * dilation + 1 - size for size, steps, k, stride, dilation in rows
-        ]
+        extra = [(steps - 1) * stride + (k - 1) * dilation + 1 - size for size, steps, k, stride, dilation in rows]
         window = window | {
             "auto_pad": "NOTSET",
             "pads": [0] * len(extra) + [e * at_least(e, 0) for e in extra],

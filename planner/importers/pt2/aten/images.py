@@ -43,11 +43,7 @@ def _convolution(
         "dilations": _each(dilation, rank),
         "groups": groups,
     }
-    attrs |= (
-        {"padding_algorithm": padding.upper()}
-        if isinstance(padding, str)
-        else {"paddings": _each(padding, rank)}
-    )
+    attrs |= {"padding_algorithm": padding.upper()} if isinstance(padding, str) else {"paddings": _each(padding, rank)}
     attrs |= {"output_padding": _each(output_padding, rank)} if transposed else {}
     operands = w.cast(_batched(w, x, rank), w.dtype), w.cast(weight, w.dtype)
     y = w(f"conv{rank}d{'_transpose' if transposed else ''}", *operands, **attrs)
@@ -82,9 +78,7 @@ def _pool(
         "dilations": dilation,
     }
     attrs = {name: _each(values, rank) for name, values in window.items()}
-    return _pooled(
-        w, x, rank, pooling_type=kind, ceil_mode=ceil_mode, exclusive=not count_include_pad, **attrs
-    )
+    return _pooled(w, x, rank, pooling_type=kind, ceil_mode=ceil_mode, exclusive=not count_include_pad, **attrs)
 
 
 def _adaptive_pool(kind: str, rank: int, w: Writer, x: Value, output_size: Ints) -> Value:

@@ -129,9 +129,7 @@ def _scatter(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Value:
-    supported(
-        all(a == b for i, (a, b) in enumerate(zip(x.shape, index.shape, strict=True)) if i != x.dim(dim))
-    )
+    supported(all(a == b for i, (a, b) in enumerate(zip(x.shape, index.shape, strict=True)) if i != x.dim(dim)))
     values = _trimmed(w, src, index) if src else w.expand(w.tensor(value, x.dtype), index.shape)
     return w("put_along_axis", x, index, values, axis=dim, reduce=_COMBINE[reduce], include_self=include_self)
 
@@ -174,9 +172,7 @@ def _unfold(w: Writer, x: Value, dimension: int, size: int, step: int) -> Value:
 @lowers("bucketize")
 def buckets(w: Writer, x: Value, boundaries: Value, out_int32: bool = False, right: bool = False) -> Value:
     supported(boundaries.rank == 1)
-    return w(
-        "sum", w("greater_equal" if right else "greater_than", w.unsqueeze(x, -1), boundaries), axis=[-1]
-    )
+    return w("sum", w("greater_equal" if right else "greater_than", w.unsqueeze(x, -1), boundaries), axis=[-1])
 
 
 @lowers("searchsorted")
@@ -205,9 +201,7 @@ def _histogram(w: Writer, x: Value, bins: int = 100, min: float = 0, max: float 
 add(
     {
         "index_select": lambda w, x, dim, index: w.reshape(w("gather", x, index, axis=dim), w.shape),
-        "gather": lambda w, x, dim, index: w(
-            "take_along_axis", _trimmed(w, x, index, x.dim(dim)), index, axis=dim
-        ),
+        "gather": lambda w, x, dim, index: w("take_along_axis", _trimmed(w, x, index, x.dim(dim)), index, axis=dim),
         "take_along_dim": lambda w, x, indices, dim=None: w("take_along_axis", x, indices, axis=dim),
         "scatter_add": lambda w, x, dim, index, src: _scatter(w, x, dim, index, src, reduce="add"),
         "index_add": lambda w, x, dim, index, source, alpha=1: _put_along(

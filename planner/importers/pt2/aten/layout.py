@@ -80,9 +80,7 @@ def _repeat_interleave(
     return w.reshape(w.expand(w.unsqueeze(x, at), (*x.shape[:at], repeats, *x.shape[at:])), w.shape)
 
 
-def padded(
-    w: Writer, x: Value, pad: Sequence[Size], mode: str = "constant", value: float | None = None
-) -> Value:
+def padded(w: Writer, x: Value, pad: Sequence[Size], mode: str = "constant", value: float | None = None) -> Value:
     """torch lists the last dim's widths first."""
     supported(UNKNOWN not in pad)
     widths = [0] * (2 * x.rank - len(pad)) + [n for i in range(len(pad) - 2, -1, -2) for n in pad[i : i + 2]]
@@ -110,10 +108,7 @@ def _diff(
 def _meshgrid(w: Writer, tensors: Sequence[Value], indexing: str = "ij") -> list[Value]:
     rank = len(tensors)
     dims = [1, 0, *range(2, rank)] if indexing == "xy" and rank > 1 else range(rank)
-    lines = [
-        w.reshape(x, (product(x.shape), *[1] * (rank - 1 - dim)))
-        for x, dim in zip(tensors, dims, strict=True)
-    ]
+    lines = [w.reshape(x, (product(x.shape), *[1] * (rank - 1 - dim))) for x, dim in zip(tensors, dims, strict=True)]
     return [w.expand(line, w.shape) for line in lines]
 
 
@@ -143,11 +138,7 @@ add(
         "triu": lambda w, x, diagonal=0: w("tril_triu", x, diagonal=diagonal, lower=False),
         "pad": padded,
         "constant_pad_nd": lambda w, x, pad, value=0: padded(w, x, pad, "constant", value),
-        "reflection_pad1d reflection_pad2d reflection_pad3d": lambda w, x, padding: padded(
-            w, x, padding, "reflect"
-        ),
-        "replication_pad1d replication_pad2d replication_pad3d": lambda w, x, padding: padded(
-            w, x, padding, "edge"
-        ),
+        "reflection_pad1d reflection_pad2d reflection_pad3d": lambda w, x, padding: padded(w, x, padding, "reflect"),
+        "replication_pad1d replication_pad2d replication_pad3d": lambda w, x, padding: padded(w, x, padding, "edge"),
     }
 )

@@ -19,9 +19,7 @@ def _projection(w: Writer, x: Value, weight: Value, transposed: bool, bias: Valu
     """Where x had its leading dims merged for this, they stay apart: each can then be split on its own."""
     rows, source = x.shape[:-1], x.before("reshape")
     if source and x.rank == 2 and (not bias or bias.rank == 1):
-        merged = next(
-            (n for n in range(2, source.rank) if product(source.shape[:n]) == rows[0] != UNKNOWN), 0
-        )
+        merged = next((n for n in range(2, source.rank) if product(source.shape[:n]) == rows[0] != UNKNOWN), 0)
         x = w.reshape(source, (*source.shape[:merged], x.shape[-1])) if merged else x
     x, weight = w.cast(x, w.dtype), w.cast(weight, w.dtype)
     if bias:
@@ -85,9 +83,7 @@ def einsum(w: Writer, equation: str, tensors: Sequence[Value], path: Sequence[in
 
 
 @lowers("tensordot")
-def _tensordot(
-    w: Writer, x: Value, other: Value, dims_self: Sequence[int], dims_other: Sequence[int]
-) -> Value:
+def _tensordot(w: Writer, x: Value, other: Value, dims_self: Sequence[int], dims_other: Sequence[int]) -> Value:
     left, right = ascii_letters[: x.rank], list(ascii_letters[x.rank : x.rank + other.rank])
     for mine, theirs in zip(dims_self, dims_other, strict=True):
         right[theirs] = left[mine]
@@ -101,9 +97,7 @@ add(
         "mv": lambda w, x, vec: matmul(w, x, vec),
         "dot": lambda w, x, tensor: matmul(w, x, tensor),
         "addmm": lambda w, x, mat1, mat2, beta=1, alpha=1: _accumulated(w, x, mat1, mat2, beta, alpha),
-        "baddbmm": lambda w, x, batch1, batch2, beta=1, alpha=1: _accumulated(
-            w, x, batch1, batch2, beta, alpha
-        ),
+        "baddbmm": lambda w, x, batch1, batch2, beta=1, alpha=1: _accumulated(w, x, batch1, batch2, beta, alpha),
         "outer ger": lambda w, x, vec2: w("multiply", w.unsqueeze(x, 1), vec2),
     }
 )

@@ -105,9 +105,7 @@ def _reduced(w: Writer, losses: Value, reduction: int, counts: Value | None = No
     return w("mean" if reduction == _MEAN else "sum", losses)
 
 
-def _class_loss(
-    w: Writer, losses: Value, label: Value, weight: Value | None, ignored: Size, reduction: int
-) -> Value:
+def _class_loss(w: Writer, losses: Value, label: Value, weight: Value | None, ignored: Size, reduction: int) -> Value:
     """Weigh the labels' losses, leaving out those that are ignored."""
     counted = w("not_equal", label, w.tensor(ignored, label.dtype))
     counts = w.cast(counted, losses.dtype)
@@ -134,11 +132,7 @@ def _cross_entropy(
     if label_smoothing:
         spread = w("mean", w("log_softmax", x, axis=axis), axis=[axis], keepdim=True)
         losses = w("add", w.scale(losses, 1 - label_smoothing), w.scale(spread, -label_smoothing))
-    return (
-        _reduced(w, losses, reduction)
-        if soft
-        else _class_loss(w, losses, label, weight, ignore_index, reduction)
-    )
+    return _reduced(w, losses, reduction) if soft else _class_loss(w, losses, label, weight, ignore_index, reduction)
 
 
 @lowers("nll_loss nll_loss_nd nll_loss_forward nll_loss2d nll_loss2d_forward")
@@ -190,9 +184,7 @@ add(
         ),
         "mse_loss": _distance("square"),
         "l1_loss": _distance("abs"),
-        "huber_loss": lambda w, x, target, reduction=_MEAN, delta=1.0: _huber(
-            w, x, target, reduction, delta, 1
-        ),
+        "huber_loss": lambda w, x, target, reduction=_MEAN, delta=1.0: _huber(w, x, target, reduction, delta, 1),
         "smooth_l1_loss": lambda w, x, target, reduction=_MEAN, beta=1.0: _huber(
             w, x, target, reduction, beta, 1 / beta
         ),

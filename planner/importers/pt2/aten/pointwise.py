@@ -107,9 +107,7 @@ def _nan_to_num(
 ) -> Value:
     if not x.type.is_float:
         return x
-    mantissa, exponent = {"float16": (11, 15), "bfloat16": (8, 127), "float32": (24, 127)}.get(
-        x.dtype, (53, 1023)
-    )
+    mantissa, exponent = {"float16": (11, 15), "bfloat16": (8, 127), "float32": (24, 127)}.get(x.dtype, (53, 1023))
     largest = (2 - 2.0 ** (1 - mantissa)) * 2.0**exponent
     for end, given in ((largest, posinf), (-largest, neginf)):
         x = where(w, w("equal", x, w.tensor(end * math.inf, x.dtype)), end if given is None else given, x)
@@ -195,9 +193,7 @@ add(
         "hardshrink": lambda w, x, lambd=0.5: w("hardshrink", x, threshold=lambd),
         "softshrink": lambda w, x, lambd=0.5: w("softshrink", x, threshold=lambd),
         "softplus": lambda w, x, beta=1, threshold=20: w("softplus", x, beta=beta, threshold=threshold),
-        "threshold": lambda w, x, threshold, value: w(
-            "thresholded_relu", x, threshold=threshold, value=value
-        ),
+        "threshold": lambda w, x, threshold, value: w("thresholded_relu", x, threshold=threshold, value=value),
         "log_sigmoid log_sigmoid_forward": _unary("logsigmoid"),
         "special_expit": _unary("sigmoid"),
         "sgn": _unary("sign"),

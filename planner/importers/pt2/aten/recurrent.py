@@ -33,9 +33,7 @@ def _layers(
     initial, last = [hx] if isinstance(hx, Value) else hx, []
     x = w.swap(x, 0, 1) if batch_first else x
     for first in range(0, num_layers * directions, directions):
-        own = [
-            _reordered(w, p, _GATE_ORDER[cell]) for p in params[first * each : (first + directions) * each]
-        ]
+        own = [_reordered(w, p, _GATE_ORDER[cell]) for p in params[first * each : (first + directions) * each]]
         fed, held, *biases = (w("stack", *own[i::each]) for i in range(each))
         bias = w.concat(biases, 1) if biases else w.full((directions, 2 * fed.shape[1]), 0, x.dtype)
         if first and train and dropout:

@@ -17,9 +17,7 @@ def _axes(x: Value, dim: Dims) -> list[int]:
 
 
 def _reduction(op_type: str) -> Lowering:
-    def lowering(
-        w: Writer, x: Value, dim: Dims = None, keepdim: bool = False, dtype: str | None = None
-    ) -> Value:
+    def lowering(w: Writer, x: Value, dim: Dims = None, keepdim: bool = False, dtype: str | None = None) -> Value:
         return w(op_type, w.cast(x, w.dtype), axis=_axes(x, dim), keepdim=keepdim)
 
     return lowering
@@ -37,9 +35,7 @@ def _extreme(name: str) -> Lowering:
 
 
 def _index_of(op_type: str) -> Lowering:
-    return lambda w, x, dim=None, keepdim=False: w(
-        op_type, x, axis=dim or 0, keepdims=keepdim, flatten=dim is None
-    )
+    return lambda w, x, dim=None, keepdim=False: w(op_type, x, axis=dim or 0, keepdims=keepdim, flatten=dim is None)
 
 
 def _spread(root: bool, with_mean: bool) -> Lowering:
@@ -54,9 +50,7 @@ def _spread(root: bool, with_mean: bool) -> Lowering:
         axes = _axes(x, dim)
         mean = w("mean", x, axis=axes, keepdim=True)
         total = w("sum", w("square", w("subtract", x, mean)), axis=axes, keepdim=keepdim)
-        count = product(x.shape[axis] for axis in axes) - (
-            int(unbiased) if correction is None else correction
-        )
+        count = product(x.shape[axis] for axis in axes) - (int(unbiased) if correction is None else correction)
         variance = w("divide", total, w.tensor(count, x.dtype))
         return [w("sqrt", variance) if root else variance, *[w.reshape(mean, w.shape)] * with_mean]
 
@@ -96,16 +90,12 @@ def _cosine(w: Writer, x1: Value, x2: Value, dim: int = 1, eps: float = 1e-8) ->
     return w("sum", w("multiply", *units), axis=[dim])
 
 
-def _sort(
-    w: Writer, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = False
-) -> list[Value]:
+def _sort(w: Writer, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = False) -> list[Value]:
     return w.several("argsort", x, axis=dim, descending=descending, stable=bool(stable))
 
 
 @lowers("topk")
-def _topk(
-    w: Writer, x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> list[Value]:
+def _topk(w: Writer, x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
     return w.several("topk", x, k=k, axis=dim, largest=largest)
 
 
@@ -118,16 +108,12 @@ add(
         "std": _spread(root=True, with_mean=False),
         "var_mean": _spread(root=False, with_mean=True),
         "std_mean": _spread(root=True, with_mean=True),
-        "norm": lambda w, x, p=2, dim=None, keepdim=False, dtype=None: _norm(
-            w, x, 2 if p is None else p, dim, keepdim
-        ),
+        "norm": lambda w, x, p=2, dim=None, keepdim=False, dtype=None: _norm(w, x, 2 if p is None else p, dim, keepdim),
         "count_nonzero": lambda w, x, dim=None: w("sum", w.cast(x, "bool"), axis=_axes(x, dim)),
         "cumsum": lambda w, x, dim, dtype=None: w("cumsum", w.cast(x, w.dtype), axis=x.dim(dim)),
         "cummax": lambda w, x, dim: w.several("cummax", x, axis=dim),
         "cummin": lambda w, x, dim: w.several("cummin", x, axis=dim),
         "sort": _sort,
-        "argsort": lambda w, x, dim=-1, descending=False, stable=False: _sort(w, x, dim, descending, stable)[
-            1
-        ],
+        "argsort": lambda w, x, dim=-1, descending=False, stable=False: _sort(w, x, dim, descending, stable)[1],
     }
 )

@@ -110,9 +110,7 @@ def test_weights_are_parameters_and_the_rest_keep_their_values(write):
 
 
 def test_weights_in_constant_nodes_and_quantized_weights_are_parameters(write):
-    text = (
-        "(float[2, 2] x) => (float[] y) { w = Constant<value=float[2, 2] {1, 2, 3, 4}>() y = MatMul(x, w) }"
-    )
+    text = "(float[2, 2] x) => (float[] y) { w = Constant<value=float[2, 2] {1, 2, 3, 4}>() y = MatMul(x, w) }"
     assert roles(write(text))["w"] == "parameter"
     text = "(float[2, 2] x) => (float[] y) { w = DequantizeLinear(q, step) y = MatMul(x, w) }"
     assert roles(write(text, q=np.eye(2, dtype="int8"), step=0.5)) == {
@@ -158,9 +156,7 @@ def test_minilm_splits_its_batch_with_no_collective():
         path = hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     except Exception as error:
         pytest.skip(f"no download: {error}")
-    assert (
-        collectives(checked(path, "input_ids=dp,_", mesh="dp=4", dim="batch_size=4,sequence_length=8")) == []
-    )
+    assert collectives(checked(path, "input_ids=dp,_", mesh="dp=4", dim="batch_size=4,sequence_length=8")) == []
 
 
 def test_random_ops_draw_what_they_are_asked_and_split(write):

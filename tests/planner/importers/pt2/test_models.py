@@ -89,9 +89,7 @@ def test_a_file_gives_the_graph_of_its_program_and_runs_as_the_model_does(tmp_pa
 def test_tied_weights_count_once_and_unused_ones_stay(tmp_path, device):
     with torch.device(device):
         layers = {name: nn.Linear(4, 6, bias=False) for name in ("other", "head", "idle")}
-        model = Function(
-            lambda m, x: m.head(m.table(x)) + m.other(m.table(x)), table=nn.Embedding(6, 4), **layers
-        )
+        model = Function(lambda m, x: m.head(m.table(x)) + m.other(m.table(x)), table=nn.Embedding(6, 4), **layers)
         model.head.weight = model.table.weight
         torch.export.save(torch.export.export(model, (torch.zeros(2, dtype=torch.long),)), tmp_path / "m.pt2")
     tensors = planner.load(tmp_path / "m.pt2")["tensors"]

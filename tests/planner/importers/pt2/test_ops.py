@@ -236,10 +236,7 @@ CASES = {
         + F.cross_entropy(x, x.softmax(1))
         + F.nll_loss(x[:, :, :3, 0], i, ignore_index=0, reduction="sum") / 9
         + F.binary_cross_entropy_with_logits(x, x.detach().sigmoid(), pos_weight=x[0].detach().abs())
-        + sum(
-            loss(x, x[:1].expand_as(x) * 2)
-            for loss in (F.mse_loss, F.l1_loss, F.huber_loss, F.smooth_l1_loss)
-        )
+        + sum(loss(x, x[:1].expand_as(x) * 2) for loss in (F.mse_loss, F.l1_loss, F.huber_loss, F.smooth_l1_loss))
     ),
     "convolution": lambda x, i: (
         *(
@@ -258,10 +255,7 @@ CASES = {
         ),
     ),
     "resampling": lambda x, i: (
-        *(
-            F.interpolate(x, (9, 4), mode=mode)
-            for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")
-        ),
+        *(F.interpolate(x, (9, 4), mode=mode) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")),
         *(F.interpolate(x, scale_factor=1.7, mode=mode) for mode in ("nearest", "bilinear")),
         *(F.interpolate(x, (3, 4), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")),
         F.interpolate(x, scale_factor=1.5, mode="bicubic", align_corners=True),
