@@ -28,10 +28,11 @@ IGNORED_LABEL = -100
 _COUNTS = re.compile(r"layers?$|blocks$|^depths?$|stages$|codebooks$")
 _SIZES = re.compile(r"^(n|num|d)_|_(size|dim|heads|embeddings|window)$")
 _RUN_SETTINGS = re.compile(
-    r"_?(attn|experts)_implementation.*|auto_map|quantization_config|gradient_checkpointing"
+    r"_?(attn|experts)_implementation.*|auto_map|gradient_checkpointing"
     r"|output_(attentions|hidden_states|router_logits)|return_dict|torchscript|(torch_)?dtype"
 )
 """Keys that choose kernels, code or outputs, which may have to be downloaded."""
+_QUANTIZED = ("quantization_config", "compression_config")
 _TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
 """For a config that names no architecture, the first of these that its model type has."""
 
@@ -58,6 +59,9 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A copy with whole sizes and no run settings, refused if it is past a limit."""
     kept = {}
     for key, value in settings.items():
+        if key in _QUANTIZED and value:
+            cause = f"the config has a {key}, and quantized weights and kernels are not modelled."
+            raise PlannerError("bad_config", f"{cause} Remove it to plan the model in its `dtype`.", key)
         if _SIZES.search(key) and isinstance(value, float) and value.is_integer():
             value = int(value)
         limit = MAX_LABELS if key == "num_labels" else MAX_COUNT if _COUNTS.search(key) else None
