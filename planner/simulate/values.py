@@ -49,8 +49,11 @@ class Sources:
             value = (value.astype(float) if value.dtype.kind == "U" else value).astype(storage(dtype))
             return np.broadcast_to(value, shape) if value.ndim == 0 else value.reshape(shape)
         rng = generator(tensor.name)
-        if "int" in dtype and tensor not in self.bounds:
-            return draw(shape, "bool", 0, rng).astype(dtype)  # integers that index nothing are mostly masks
+        if dtype == "bool" or ("int" in dtype and tensor not in self.bounds):  # integers that index nothing: masks
+            mask = draw(shape, "bool", 0, rng)
+            if len(shape) > 1 and shape[-1] > 1:
+                mask[..., 0] = True  # or causal attention has rows with no key, whose gradients are NaN
+            return mask.astype(dtype)
         values = draw(shape, dtype, self.bounds.get(tensor, 0), rng)
         if tensor.role == "parameter" and tensor.type.is_float and len(shape) > 1:
             values /= math.sqrt(max(values.size / max(shape[0], 1), 1))  # keeps a deep model's values in range
