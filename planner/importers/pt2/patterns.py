@@ -65,8 +65,8 @@ def pattern_of(
     attrs: Mapping[str, Any],
     result: TensorType,
 ) -> Pattern | None:
-    # Narrower integers might wrap around.
-    if None in patterns or result.dtype not in ("bool", "int32", "int64") or UNKNOWN in result.shape:
+    # Narrower numbers might wrap around or round.
+    if None in patterns or result.dtype not in ("bool", "int32", "int64", "float32") or UNKNOWN in result.shape:
         return None
     found = _derived(op_type, patterns, inputs, attrs, result)
 
@@ -76,9 +76,15 @@ def pattern_of(
     if found is None or isinstance(found, Ramp) != (result.dtype != "bool"):
         return None
     if isinstance(found, Ramp):
-        return trimmed(found)
+        return trimmed(found) if result.dtype != "float32" or _fits_float32(found, result.shape) else None
     bounds = frozenset(ramp for ramp in map(trimmed, found) if ramp.least(result.shape) < 0)
     return NOWHERE if any(Ramp(-1).plus(ramp, -1).least(result.shape) >= 0 for ramp in bounds) else bounds
+
+
+def _fits_float32(ramp: Ramp, shape: Shape) -> bool:
+    """Whether nothing is rounded, as when OPT counts positions in floats. A symbol stands for up to 2**23."""
+    spans = (abs(slope) * (size if isinstance(size := shape[dim], int) else 2**23) for dim, slope in ramp.slopes)
+    return abs(ramp.start) + sum(spans) <= 2**24
 
 
 def _each(pattern: Pattern, change: Callable[[Ramp], Ramp]) -> Pattern:
@@ -135,6 +141,8 @@ def _derived(
             return Ramp(attrs["bias"]).plus(x, attrs["scale"])
         case "add" | "subtract", Ramp() as x, Ramp() as y:
             return x.plus(y, 1 if op_type == "add" else -1)
+        case "multiply", Ramp() as x, Ramp() as y if not (x.slopes and y.slopes):
+            return ZERO.plus(x, y.start) if x.slopes else ZERO.plus(y, x.start)
         case "cumsum", x if (step := constant(x)) is not None:
             return ZERO.plus(Ramp(1, ((attrs["axis"] - rank, 1),)), step)
         case "greater_equal" | "greater_than", Ramp() as x, Ramp() as y:
