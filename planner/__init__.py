@@ -37,10 +37,12 @@ def auto(model: Any, **options: Any) -> dict[str, Any]:
 
 
 def _plan(command: Callable[..., Any], option_type: Any, model: Any, given: dict[str, Any]) -> dict[str, Any]:
-    from planner.model.options import local_options
+    from planner import importers
+    from planner.model.options import local_options, parse_dims
 
     options = local_options(option_type, given)
-    plan: dict[str, Any] = json.loads(json.dumps(command(load(model, train=options.train), options)))
+    graph = importers.load(model, train=options.train, dims=parse_dims(options.dim))
+    plan: dict[str, Any] = json.loads(json.dumps(command(graph, options)))
     return plan  # a copy, since the original's entries share their lists
 
 

@@ -18,15 +18,16 @@ Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", h
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 
 
-def read_model(source: str, *, train: bool = False) -> dict[str, Any]:
+def read_model(source: str, *, train: bool = False, dims: dict[str, int] | None = None) -> dict[str, Any]:
     """The graph or plan document in a file, or on standard input for `-`."""
     from planner.importers import load
     from planner.model.documents import parse_json
 
     if source != "-":
-        return load(source, train=train)
+        return load(source, train=train, dims=dims)
     document = parse_json(sys.stdin.buffer.read(), "standard input")
-    return load(document if isinstance(document, dict) else [document], train=train)  # a JSON string is no path
+    model = document if isinstance(document, dict) else [document]  # a JSON string is no path
+    return load(model, train=train, dims=dims)
 
 
 def deliver(text: str, output: Path | None) -> None:

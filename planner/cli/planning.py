@@ -1,5 +1,6 @@
 """The commands that make plans and graphs."""
 
+import gc
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,10 +45,11 @@ def _plan(
     **given: Any,
 ) -> None:
     from planner.model.documents import dumps
-    from planner.model.options import local_options
+    from planner.model.options import local_options, parse_dims
 
     options = local_options(option_type, given)
-    plan = command(read_model(model, train=options.train), options)
+    gc.disable()  # the process is about to end, and a scan of a large plan for cycles takes seconds
+    plan = command(read_model(model, train=options.train, dims=parse_dims(options.dim)), options)
     text = dumps(plan) if output or as_json else ""
     if output:
         deliver(text, output)

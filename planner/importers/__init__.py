@@ -1,6 +1,7 @@
 """Readers that turn a model into a graph document. Each imports its framework only when it is used."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,11 @@ from planner.model.documents import Document, read_json
 from rules.errors import PlannerError
 
 
-def load(model: Any, *, train: bool = False) -> Document:
+def load(model: Any, *, train: bool = False, dims: Mapping[str, int] | None = None) -> Document:
     """A graph or plan document, from one, a path, or a `torch.export.ExportedProgram`.
 
     With `train`, the graph of a causal language model's config ends in the model's own loss.
+    `dims` are the sizes that will be planned for, on which a config's graph may depend.
     """
     if isinstance(model, str | os.PathLike):
         path = Path(model)
@@ -34,7 +36,7 @@ def load(model: Any, *, train: bool = False) -> Document:
     if is_config(model):
         from planner.importers.huggingface import read_config
 
-        return read_config(model, train=train)
+        return read_config(model, train=train, dims=dims or {})
     return model
 
 

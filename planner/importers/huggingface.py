@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -16,9 +17,10 @@ from rich.progress import Progress
 
 from planner.importers.pt2.schema import Program
 from planner.importers.pt2.translation import translate
+from planner.importers.pt2.writer import to_json
 from planner.model.documents import Document
 from rules.errors import PlannerError, suggest
-from rules.sizes import symbol
+from rules.sizes import parse_size
 from rules.tensor_type import TensorType, is_float, parse_dtype
 
 MAX_COUNT = 1024
@@ -37,8 +39,11 @@ _TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM", 
 """For a config that names no architecture, the first of these that its model type has."""
 
 
-def read_config(config: dict[str, Any], *, train: bool) -> Document:
-    """With `train`, dropout is on, and a causal language model ends in its loss."""
+def read_config(config: dict[str, Any], *, train: bool, dims: Mapping[str, int]) -> Document:
+    """With `train`, dropout is on, and a causal language model ends in its loss.
+
+    Sizes stay symbols, but for those of `dims` on which the graph itself depends.
+    """
     if not (find_spec("torch") and find_spec("transformers")):
         message = "reading a config.json needs torch and transformers. Run: pip install 'spmd-planner[torch]'"
         raise PlannerError("missing_extra", message, "model")
@@ -47,11 +52,14 @@ def read_config(config: dict[str, Any], *, train: bool) -> Document:
     with Progress(console=console, transient=True, disable=not sys.stderr.isatty()) as progress:
         task = progress.add_task("Loading transformers", total=None)
         with _offline_and_quiet(), _blamed_on_the_config():
-            model = _model(settings, dtype, train)
-            position = {path: i for i, (path, _) in enumerate(model.named_modules())}
-            progress.update(task, description=f"Tracing {type(model).__name__}", total=len(position))
-            program = _traced(model, lambda path: progress.update(task, completed=position[path]))
+            model, program, fixed = _traced(
+                partial(_model, settings, dtype, train), dims, partial(progress.update, task)
+            )
         document = translate(program)
+    if fixed:  # the inputs keep their symbols, so that other sizes are an error and not the old graph
+        shapes = {name: to_json(given.shape) for name, given in _inputs(model, {}).items()}
+        tensors = [each | {"shape": shapes.get(each["name"], each["shape"])} for each in document["tensors"]]
+        document |= {"dims": fixed, "tensors": tensors}
     return _with_loss(document) if train and _is_causal(model) else document
 
 
@@ -172,9 +180,10 @@ def _is_causal(model: Any) -> bool:
     return type(model).__name__ in names and not model.config.is_encoder_decoder
 
 
-def _inputs(model: Any) -> dict[str, TensorType]:
-    config, batch, main = model.config, symbol("batch"), model.main_input_name
-    tokens, dtype = TensorType((batch, symbol("sequence")), "int64"), str(model.dtype).removeprefix("torch.")
+def _inputs(model: Any, fixed: Mapping[str, int]) -> dict[str, TensorType]:
+    config, main, dtype = model.config, model.main_input_name, str(model.dtype).removeprefix("torch.")
+    batch, sequence = (parse_size(name, fixed) for name in ("batch", "sequence"))
+    tokens = TensorType((batch, sequence), "int64")
     if main == "input_ids":
         inputs = {main: tokens}
     elif main == "pixel_values":
@@ -188,7 +197,27 @@ def _inputs(model: Any) -> dict[str, TensorType]:
     return inputs | ({"decoder_input_ids": tokens} if config.is_encoder_decoder else {})
 
 
-def _traced(model: Any, entered: Callable[[str], object]) -> Program:
+def _traced(
+    build: Callable[[], Any], dims: Mapping[str, int], show: Callable[..., object]
+) -> tuple[Any, Program, dict[str, int]]:
+    """The model, its program, and the sizes that had to be numbers. Each try builds anew: models change themselves."""
+    from planner.importers.pt2.recording import SizeMatters
+
+    model, fixed = build(), {}
+    if "sequence" in dims and getattr(model.config.get_text_config(), "sliding_window", None):
+        fixed["sequence"] = dims["sequence"]  # inside the window, attention is causal and needs no mask
+    while True:
+        try:
+            return model, _recorded(model, fixed, show), fixed
+        except SizeMatters as error:
+            if missing := sorted({*error.args} - dims.keys()):
+                flags = " ".join(f"--dim {name}=N" for name in missing)
+                message = f"the code of {type(model).__name__} depends on the {' and '.join(missing)} size."
+                raise PlannerError("unknown_size", f"{message} Plan the config with {flags}.", "dim") from None
+            model, fixed = build(), fixed | {name: dims[name] for name in sorted(error.args)}
+
+
+def _recorded(model: Any, fixed: Mapping[str, int], show: Callable[..., object]) -> Program:
     import torch
 
     from planner.importers.pt2.recording import record
@@ -197,7 +226,9 @@ def _traced(model: Any, entered: Callable[[str], object]) -> Program:
         outputs = {name: x for name, x in model(**inputs).items() if isinstance(x, torch.Tensor)}
         return {"logits": outputs["logits"]} if "logits" in outputs else outputs
 
-    return record(model, _inputs(model), call, entered)
+    position = {path: i for i, (path, _) in enumerate(model.named_modules())}
+    show(description=f"Tracing {type(model).__name__}", total=len(position))
+    return record(model, _inputs(model, fixed), call, lambda path: show(completed=position[path]))
 
 
 def _with_loss(document: Document) -> Document:

@@ -4,6 +4,7 @@
 layer's code runs too, but an op that was seen with the same arguments has its result's shape looked up.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,12 +20,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from planner.importers.pt2.live import stored
 from planner.importers.pt2.schema import DTYPES, Json, Program, Stored
-from rules.errors import PlannerError
 from rules.tensor_type import TensorType
 
 _DTYPE_CODES = {getattr(torch, name): code for code, name in DTYPES.items()}
 _FIRST_EXAMPLE_SIZE = 11
-"""Branches on a symbolic size go as they do for this, or for a next odd number."""
+
+
+class SizeMatters(Exception):
+    """The module's code depends on the values of these symbols, so no one graph holds for them all."""
 
 
 class _Seen(NamedTuple):
@@ -53,7 +56,7 @@ def record(
         submodule.register_forward_hook(recorder.leave)
     symbols = recorder.make_symbols(fake, inputs)
     # Inference mode keeps ops such as `linear` whole; the flag for gradients still shows `no_grad` blocks.
-    with torch.inference_mode(), torch.enable_grad(), _as_in_an_export(), fake:
+    with torch.inference_mode(), torch.enable_grad(), _as_in_an_export(), _no_branches(recorder.symbols), fake:
         tensors = {}
         for name, given in inputs.items():
             shape = [symbols.get(str(size), size) for size in given.shape]
@@ -63,8 +66,24 @@ def record(
             outputs = call(**tensors)
     for name, size in symbols.items():
         if size.node.expr not in recorder.symbols or recorder.symbols[size.node.expr].name != name:
-            raise PlannerError("bad_config", f"its code works for one {name} size at a time")
+            raise SizeMatters(name)
     return recorder.program(outputs)
+
+
+@contextmanager
+def _no_branches(symbols: Mapping[Any, Any]) -> Iterator[None]:
+    """Stops model code at an `if` that goes one way for some sizes and another way for others."""
+    decide = torch.SymBool.__bool__
+
+    def checked(condition: Any) -> Any:
+        guards = condition.node.shape_env.guards
+        known, answer = len(guards), decide(condition)
+        if len(guards) > known and sys._getframe(1).f_globals["__name__"].partition(".")[0] != "torch":
+            raise SizeMatters(*(symbols[each].name for each in guards[-1].expr.free_symbols))
+        return answer
+
+    with patch.object(torch.SymBool, "__bool__", checked):
+        yield
 
 
 @contextmanager

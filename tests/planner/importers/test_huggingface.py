@@ -49,14 +49,13 @@ def test_a_causal_model_has_its_own_parameters_loss_and_gradients(family):
     listed = {t["name"]: t["shape"] for t in document["tensors"] if t["role"] == "parameter"}
     assert listed == {name: list(p.shape) for name, p in model.model.named_parameters()}
     assert_agrees(document, Loss(model.model), inputs)
-    forward = planner.load(config_of(family))
-    assert forward["tensors"][-1] == {
+    assert document["tensors"][-1] == {
         "name": "input_ids",
         "shape": ["batch", "sequence"],
         "dtype": "int64",
         "role": "input",
     }
-    assert batch_split(forward, inputs)["summary"]["collectives"] == {}
+    assert batch_split(document, inputs)["summary"]["collectives"] == {"all_reduce": 1}  # of the loss
 
 
 @pytest.mark.parametrize("family", ["bert", "t5", "vit", "whisper"])
@@ -96,10 +95,37 @@ def test_a_cast_without_gradients_leaves_its_operand_trained():
     assert "stop_gradient" in [op["type"] for op in document["ops"]]
 
 
-def test_dropout_is_on_only_in_training():
-    for train in (False, True):
-        ops = planner.load(config_of("opt", dropout=0.1, layerdrop=0.1), train=train)["ops"]
-        assert any(op["type"] == "dropout" for op in ops) == train
+def attention_of(document):
+    """Whether it is causal, and whether it reads a mask."""
+    (op,) = [op for op in document["ops"] if op["type"] == "flash_attention"]
+    return op["attrs"]["causal"], len(op["inputs"]) == 4
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_opt_needs_no_mask_and_has_dropout_only_in_training(train):
+    document = planner.load(config_of("opt", num_hidden_layers=1, dropout=0.1, layerdrop=0.1), train=train)
+    assert any(op["type"] == "dropout" for op in document["ops"]) == train
+    assert attention_of(document) == (True, False)
+
+
+def test_a_sequence_inside_the_window_needs_no_mask():
+    config = config_of("mistral", num_hidden_layers=1, sliding_window=6)
+    inside, past = (planner.propagate(config, mesh="x=2", dim={"batch": 2, "sequence": n}) for n in (6, 7))
+    assert (attention_of(inside), attention_of(past)) == ((True, False), (False, True))
+    assert planner.propagate(inside, dim={"batch": 4})["dims"] == {"batch": 4, "sequence": 6}
+    with pytest.raises(planner.PlannerError):
+        planner.propagate(inside, dim={"sequence": 7})
+
+
+def test_code_that_branches_on_the_sequence_is_traced_at_the_planned_length(monkeypatch):
+    forward = tf.models.gpt2.modeling_gpt2.GPT2MLP.forward
+    monkeypatch.setattr(
+        tf.models.gpt2.modeling_gpt2.GPT2MLP, "forward", lambda m, x: forward(m, x.cos() if x.shape[1] > 20 else x)
+    )
+    config = config_of("gpt2", n_layer=1)
+    with pytest.raises(planner.PlannerError, match="depends on the sequence size.*--dim sequence=N"):
+        planner.load(config)
+    assert "cos" in [op["type"] for op in planner.propagate(config, mesh="x=2", dim="sequence=21")["ops"]]
 
 
 def trained(layers, **options):
