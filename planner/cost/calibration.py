@@ -9,7 +9,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from planner.cost.cluster import Cluster, cluster_of, presets
-from planner.cost.collectives import bytes_sent, collective_time_us
+from planner.cost.collectives import SWITCH_REDUCES_FROM, bytes_sent, collective_time_us
 from rules.errors import PlannerError
 
 LARGE = 2**20
@@ -109,7 +109,7 @@ def _shown_by(timings: Sequence[Timing]) -> list[str]:
     inside, sizes = timings[0].section == "intra_node", {timing.bytes for timing in timings}
     kinds = {(timing.collective, timing.devices) for timing in timings}
     exchanges = {kind for kind in kinds if kind[0] == "all_to_all"}
-    switched = {kind for kind in kinds if kind[0] == "all_reduce" and kind[1] > 4}
+    switched = {kind for kind in kinds if kind[0] == "all_reduce" and kind[1] >= SWITCH_REDUCES_FROM}
     shown = {
         "latency_us": min(sizes) < LARGE // 16,
         "ramp_us": max(sizes) >= max(LARGE, 8 * min(sizes)),

@@ -12,7 +12,7 @@ from rules.mesh import Axes, Mesh
 
 _ALL_REDUCE_LATENCY = 1.43
 """Relative to a gather's: it is two passes, but one launch."""
-_SWITCH_REDUCES_FROM = 5
+SWITCH_REDUCES_FROM = 5
 _SMOOTHNESS = 4
 """A ring across nodes runs at a smooth minimum of the two links' speeds: the norm of this order."""
 
@@ -57,7 +57,7 @@ def _speed_inside(cluster: Cluster, collective: str, devices: int) -> float:
     speed *= 1 - link.small_group_loss / (devices * passes)
     if collective == "all_to_all":
         speed *= link.all_to_all_gain
-    if collective == "all_reduce" and devices >= _SWITCH_REDUCES_FROM:
+    if collective == "all_reduce" and devices >= SWITCH_REDUCES_FROM:
         speed *= link.switch_gain
     return speed * _torus_links(cluster, collective, devices) if cluster.torus_dims else speed
 
