@@ -123,7 +123,7 @@ def test_code_that_branches_on_the_sequence_is_traced_at_the_planned_length(monk
         tf.models.gpt2.modeling_gpt2.GPT2MLP, "forward", lambda m, x: forward(m, x.cos() if x.shape[1] > 20 else x)
     )
     config = config_of("gpt2", n_layer=1)
-    with pytest.raises(planner.PlannerError, match="depends on the sequence size.*--dim sequence=N"):
+    with pytest.raises(planner.PlannerError, match=r"depends on the sequence size.*--dim sequence=N"):
         planner.load(config)
     assert "cos" in [op["type"] for op in planner.propagate(config, mesh="x=2", dim="sequence=21")["ops"]]
 

@@ -1,0 +1,54 @@
+"""A config's settings, checked before transformers sees them."""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rules.errors import PlannerError
+from rules.tensor_type import is_float, parse_dtype
+
+MAX_COUNT = 1024
+"""Of layers, or of anything else for which transformers would build one Python object after another."""
+MAX_LABELS = 2**20
+_COUNTS = re.compile(r"layers?$|blocks$|^depths?$|stages$|codebooks$")
+_SIZES = re.compile(r"^(n|num|d)_|_(size|dim|heads|embeddings|window)$")
+_RUN_SETTINGS = re.compile(
+    r"_?(attn|experts)_implementation.*|auto_map|gradient_checkpointing"
+    r"|output_(attentions|hidden_states|router_logits)|return_dict|torchscript|(torch_)?dtype"
+)
+"""Keys that choose kernels, code or outputs, which may have to be downloaded."""
+_QUANTIZED = ("quantization_config", "compression_config")
+
+
+def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy with whole sizes and no run settings, refused if it is past a limit."""
+    kept = {}
+    for key, value in settings.items():
+        if key in _QUANTIZED and value:
+            cause = f"the config has a {key}, and quantized weights and kernels are not modelled."
+            raise PlannerError("bad_config", f"{cause} Remove it to plan the model in its `dtype`.", key)
+        if _SIZES.search(key) and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        limit = MAX_LABELS if key == "num_labels" else MAX_COUNT if _COUNTS.search(key) else None
+        least = 0 if _SIZES.match(key) else -MAX_COUNT  # other keys may count layers from the end
+        for count in value if isinstance(value, list) else [value]:
+            if limit and isinstance(count, int | float) and not least <= count <= limit:
+                code = "too_large" if count > 0 else "bad_config"
+                raise PlannerError(code, f"the config's {key} is {count}. Give 0 to {limit}.", key)
+        if not _RUN_SETTINGS.fullmatch(key):
+            kept[key] = checked(value) if isinstance(value, dict) else copy.deepcopy(value)
+    return kept
+
+
+def dtype_of(config: Mapping[str, Any]) -> str:
+    key = "dtype" if config.get("dtype") else "torch_dtype"
+    if not config.get(key):
+        text = config.get("text_config")
+        return dtype_of(text) if isinstance(text, dict) else "float32"
+    try:
+        if not is_float(dtype := parse_dtype(str(config[key]))) or "float8" in dtype:
+            raise PlannerError("bad_dtype", f"a model cannot be built in {dtype}. Give bfloat16, float16 or float32.")
+    except PlannerError as error:
+        raise error.at(f"the config's {key}", key) from None
+    return dtype
