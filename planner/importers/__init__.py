@@ -42,4 +42,4 @@ def load(model: Any, *, train: bool = False, dims: Mapping[str, int] | None = No
 
 def is_config(document: Any) -> bool:
     """Whether it is a Hugging Face config."""
-    return isinstance(document, dict) and "model_type" in document and "ops" not in document
+    return isinstance(document, dict) and "ops" not in document and bool({"model_type", "architectures"} & {*document})

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from rules.errors import PlannerError
@@ -19,6 +20,8 @@ _RUN_SETTINGS = re.compile(
 )
 """Keys that choose kernels, code or outputs, which may have to be downloaded."""
 _QUANTIZED = ("quantization_config", "compression_config")
+_MAIN_SIZES = {"vocab_size", "hidden_size", "intermediate_size"}
+_MAIN_SIZES |= {"num_hidden_layers", "num_attention_heads", "num_key_value_heads"}
 
 
 def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,6 +42,17 @@ def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
         if not _RUN_SETTINGS.fullmatch(key):
             kept[key] = checked(value) if isinstance(value, dict) else copy.deepcopy(value)
     return kept
+
+
+def refuse_misspelt_sizes(settings: Mapping[str, Any], known: Collection[str]) -> None:
+    """transformers takes any key, and gives a size that it does not find the default of some other model."""
+    absent = _MAIN_SIZES.intersection(known) - settings.keys()
+    for key, value in settings.items():
+        if key not in known and type(value) is int and (meant := get_close_matches(key.lower(), absent, 1, 0.7)):
+            message = (
+                f"the model does not read {key!r:.80}, and the config has no {meant[0]!r}. Rename it, or add that."
+            )
+            raise PlannerError("bad_config", message, key)
 
 
 def dtype_of(config: Mapping[str, Any]) -> str:

@@ -1,8 +1,10 @@
 """The transformers model that a config describes, on the meta device, and its inputs."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from planner.importers.huggingface.config import refuse_misspelt_sizes
 from rules.errors import PlannerError, suggest
 from rules.sizes import parse_size
 from rules.tensor_type import TensorType
@@ -21,7 +23,9 @@ def model_of(settings: dict[str, Any], dtype: str, train: bool) -> Any:
         fix = "Remote code is never run: upgrade transformers, or plan a .pt2 export of the model."
         message = f"transformers has no model_type {model_type!r:.80}.{hint} {fix}"
         raise PlannerError("bad_config", message, "model_type")
-    config = CONFIG_MAPPING[model_type].from_dict(settings)
+    config_class = CONFIG_MAPPING[model_type]
+    refuse_misspelt_sizes(settings, {*inspect.signature(config_class.__init__).parameters, *config_class.attribute_map})
+    config = config_class.from_dict(settings)
     config.get_text_config().use_cache = config.use_cache = False
     with torch.device("meta"):
         model = _architecture(config)._from_config(config, dtype=getattr(torch, dtype), **_kernels(config))
