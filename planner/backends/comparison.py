@@ -77,7 +77,12 @@ def relative_errors(found: Mapping[str, Array], expected: Mapping[str, Array], n
     return errors
 
 
-def judge_values(verdict: Verdict, errors: Mapping[str, float], tolerance: float, against: str) -> None:
+def judge_values(
+    verdict: Verdict, errors: Mapping[str, float], expected: Mapping[str, Array], tolerance: float, against: str
+) -> None:
+    if undefined := [name for name in errors if np.isnan(np.asarray(expected[name])).any()]:  # NaN agrees with NaN
+        message = f"{len(undefined)} result(s), such as {undefined[0]!r}, hold NaN in {against} too"
+        verdict.unchecked.append(Notice("undefined_values", f"{message}, so they were not checked.", undefined[0]))
     for name, error in errors.items():
         if error > tolerance:
             code = "wrong_gradient" if name.endswith("@GRAD") else "wrong_output"

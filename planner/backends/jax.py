@@ -135,7 +135,7 @@ def verify(document: Document, model: Path | None) -> Verdict:
     verdict.notes.append(f"Ran under jit on {graph.mesh.devices} host devices in float64, with jax {jax.__version__}.")
     expected = evaluate(document, given)
     errors = comparison.relative_errors(found, {name: expected[name] for name in found}, noise=1e-4)
-    comparison.judge_values(verdict, errors, _TOLERANCE, "the unsharded graph")
+    comparison.judge_values(verdict, errors, expected, _TOLERANCE, "the unsharded graph")
     if original:
         outputs = original.run({tensor.name: given[tensor.name] for tensor in given_tensors(graph, "input")})
         verdict.failures += check_outputs(graph, {tensor: found[tensor.name] for tensor in graph.outputs}, outputs)

@@ -72,7 +72,7 @@ class Trial:
 
     def judge(self, reports: list[Report], verdict: Verdict) -> None:
         errors = {name: max(own[name] for own, _ in reports) for name in self.expected}
-        comparison.judge_values(verdict, errors, self.tolerance, self.against)
+        comparison.judge_values(verdict, errors, self.expected, self.tolerance, self.against)
         plan = read_plan(self.document)
         planned = comparison.predicted(plan)
         # Every rank makes the same calls in the same order, or the run would not have ended.

@@ -129,6 +129,13 @@ def test_a_collective_that_the_plan_lacks_fails(cases):
     assert [failure.message for failure in verdict.failures] == ["1 x all_gather of 64 bytes is not in the plan."]
 
 
+def test_a_result_that_is_nan_unsharded_too_is_not_passed_as_checked():
+    plan, verdict = planner.propagate(llama("tiny", layers=1), mesh="dp=1,tp=1"), Verdict()
+    expected = {"y": [1.0], "w@GRAD": [float("nan")]}
+    Trial(plan, {}, expected, "the model", 1e-4).judge([(relative_errors(expected, expected, 0), [])], verdict)
+    assert [(notice.code, notice.where) for notice in verdict.unchecked] == [("undefined_values", "w@GRAD")]
+
+
 @pytest.mark.parametrize("backend", ["torch", "jax"])
 def test_a_plan_that_lacks_a_reshard_fails_before_any_process_starts(cases, backend):
     plan = cases["bert"][0]
