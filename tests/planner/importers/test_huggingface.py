@@ -3,6 +3,7 @@
 import json
 import os
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from random import Random
 
@@ -11,6 +12,7 @@ import torch
 import transformers as tf
 
 import planner
+from planner import importers
 from planner.importers import huggingface
 from planner.importers.pt2.recording import record
 from planner.importers.pt2.translation import translate
@@ -45,7 +47,7 @@ class Loss(torch.nn.Module):
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt2", "gpt_neox", "mixtral"])
 def test_a_causal_model_has_its_own_parameters_loss_and_gradients(family):
     model, inputs = tiny_models.build(family, train=True, **NO_DROPOUT)
-    document = planner.load(config_of(family, **NO_DROPOUT), train=True)
+    document = training_graph(family)
     listed = {t["name"]: t["shape"] for t in document["tensors"] if t["role"] == "parameter"}
     assert listed == {name: list(p.shape) for name, p in model.model.named_parameters()}
     assert_agrees(document, Loss(model.model), inputs)
@@ -128,29 +130,34 @@ def test_code_that_branches_on_the_sequence_is_traced_at_the_planned_length(monk
     assert "cos" in [op["type"] for op in planner.propagate(config, mesh="x=2", dim="sequence=21")["ops"]]
 
 
-def trained(layers, **options):
-    config = config_of("llama", num_hidden_layers=layers)
-    plan = planner.propagate(config, train=True, dim={"batch": 4, "sequence": 16}, **options)
+@cache
+def training_graph(family):
+    dims = {"sequence": tiny_models.SEQUENCE} if family == "mistral" else {}  # Gemma-2's window stays symbolic
+    return importers.load(config_of(family, **NO_DROPOUT), train=True, dims=dims)
+
+
+def trained(**options):
+    plan = planner.propagate(training_graph("llama"), train=True, dim={"batch": 4, "sequence": 16}, **options)
     shapes = {tensor["name"]: tuple(tensor["shape"]) for tensor in plan["tensors"]}
     steps = [(step, each["tensor"]) for each in plan["reshards"] for step in each["steps"] if step["bytes"]]
     return plan, [(step["collective"], name, shapes[name]) for step, name in steps]
 
 
 def test_data_parallel_reduces_each_gradient_once():
-    plan, traffic = trained(2, mesh="dp=2", pin=["input_ids=dp,_"])
+    plan, traffic = trained(mesh="dp=2", pin=["input_ids=dp,_"])
     expected = [f"{t['name']}@GRAD" for t in plan["tensors"] if t.get("role") == "parameter"]
     assert sorted(name for _, name, shape in traffic if shape) == sorted(expected)
     assert [kind for kind, *_ in traffic] == ["all_reduce"] * (len(expected) + 1)  # and the loss
 
 
 def test_megatron_costs_four_all_reduces_of_the_residual_stream_a_layer():
-    plan, traffic = trained(3, mesh="tp=2", pin=[*MEGATRON, "*norm.weight=_", "*embed_tokens*=_,_", "lm_head*=_,_"])
-    assert Counter((kind, shape) for kind, _, shape in traffic) == {("all_reduce", (4, 16, 32)): 12}
+    plan, traffic = trained(mesh="tp=2", pin=[*MEGATRON, "*norm.weight=_", "*embed_tokens*=_,_", "lm_head*=_,_"])
+    assert Counter((kind, shape) for kind, _, shape in traffic) == {("all_reduce", (4, 16, 32)): 4 * 2}
     assert planner.verify(plan)["ok"]
 
 
 def test_the_loss_over_a_split_vocabulary_moves_no_logits():
-    _, traffic = trained(1, mesh="tp=2", pin=[*MEGATRON, "lm_head.weight=tp,_"])
+    _, traffic = trained(mesh="tp=2", pin=[*MEGATRON, "lm_head.weight=tp,_"])
     assert traffic
     assert all(tiny_models.VOCABULARY not in shape for *_, shape in traffic)
 
@@ -176,6 +183,22 @@ def test_a_bad_config_is_refused_with_its_cause(changes, where, cause, capfd):
         planner.load(config_of("llama", **changes))
     assert caught.value.where == where
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "cause"),
+    [
+        ("num_hidden_layers", "num_layers", "not read 'num_layers'.* no 'num_hidden_layers'"),
+        ("num_key_value_heads", "num_kv_heads", "no 'num_key_value_heads'"),
+        ("hidden_size", "Hidden_Size", "no 'hidden_size'"),
+        ("model_type", "type", "no model_type"),
+    ],
+)
+def test_a_misspelt_key_does_not_get_a_default(key, typed, cause):
+    config = config_of("llama", architectures=["LlamaForCausalLM"])
+    config[typed] = config.pop(key)
+    with pytest.raises(planner.PlannerError, match=cause):
+        planner.load(config)
 
 
 def test_a_missing_extra_gives_the_command(monkeypatch):
