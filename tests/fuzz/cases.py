@@ -26,20 +26,20 @@ def recorded(name):
     return [json.loads(line) for line in lines]
 
 
-def _slots(node):
+def slots(node):
     for key, child in node.items() if isinstance(node, dict) else enumerate(node):
         yield node, key
         if isinstance(child, dict | list):
-            yield from _slots(child)
+            yield from slots(child)
 
 
 def edited(random, document):
     """A copy in which a few values are dropped, doubled, odd, or taken from elsewhere in it."""
     document = json.loads(json.dumps(document))
     for _ in range(random.choice([1, 1, 1, 2, 3])):
-        slots = list(_slots(document))
-        node, key = random.choice(slots)
-        alike = [other[at] for other, at in slots if type(other[at]) is type(node[key])]
+        found = list(slots(document))
+        node, key = random.choice(found)
+        alike = [other[at] for other, at in found if type(other[at]) is type(node[key])]
         edit = random.choice(["drop", "double", "odd", "odd", "alike", "alike", "alike"])
         if edit == "drop":
             del node[key]

@@ -63,7 +63,8 @@ def test_transformers_loads_it_splits_as_planned_and_gives_the_same_results(grap
     logits = model(ids := torch.randint(3, 128, (2, 6))).logits
     logits.square().mean().backward()
     cases = [exported(graph, pins) for pins in (MEGATRON, UNPAIRED)]
-    results = run_each([partial(users.transformers_results, tmp_path, styles, ids) for _, styles, _ in cases], 2)
+    run = partial(users.transformers_results, type(model), tmp_path)  # pickled, the class is imported before the fork
+    results = run_each([partial(run, styles, ids) for _, styles, _ in cases], 2)
     for (plan, _, _), ranks in zip(cases, results, strict=True):
         parameters = [tensor for tensor in plan["tensors"] if tensor.get("role") == "parameter"]
         planned = {each["name"]: each["dims_mapping"].index(0) for each in parameters if 0 in each["dims_mapping"]}

@@ -23,13 +23,12 @@ def torch_pieces(source, shapes):
     return {name: distribute_tensor(wholes[name], mesh, table[name]).to_local().numpy() for name in table}
 
 
-def transformers_results(folder, tp_plan, ids):
+def transformers_results(architecture, folder, tp_plan, ids):
     """The logits, each gradient, and the names of the parameters that were split."""
     from torch.distributed.tensor import DTensor
-    from transformers import AutoModelForCausalLM
     from transformers.distributed import DistributedConfig
 
-    model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_plan=tp_plan))
+    model = architecture.from_pretrained(folder, distributed_config=DistributedConfig(tp_plan=tp_plan))
     logits = model(ids).logits
     logits.square().mean().backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}

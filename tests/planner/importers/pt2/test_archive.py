@@ -17,6 +17,7 @@ from planner.importers.pt2 import archive
 from planner.importers.pt2.schema import parse_expression
 from rules.sizes import UNKNOWN, symbol
 from tests import tiny_models
+from tests.fuzz.cases import slots
 from tests.planner.importers.pt2.agreement import Function
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -130,18 +131,13 @@ def test_sizes(expression, size):
 ODD = [None, True, 0, -1, 1, 3, 2**70, 0.5, "", "x", "NaN", "\ud800", [], {}, [[]], [1, -5], {"as_int": -9}]
 
 
-def places(node):
-    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-        yield node, key
-        if isinstance(child, dict | list):
-            yield from places(child)
-
-
-def answer_or_clear_error(folder, data):
+def answer_or_clear_error(folder, data, planned):
+    """Most damage leaves the graph as it was, so `planned` holds those that need no second look."""
     try:
         document = load(folder, data)
-        json.dumps(document, allow_nan=False)
-        planner.propagate(document, mesh="x=2")
+        if (text := json.dumps(document, allow_nan=False)) not in planned:
+            planner.propagate(document, mesh="x=2")
+            planned.add(text)
     except planner.PlannerError as error:
         assert error.code and error.message and error.where
         return "refused"
@@ -150,27 +146,27 @@ def answer_or_clear_error(folder, data):
 
 def test_fuzzed_json(members, tmp_path):
     """Values are dropped, or replaced with odd ones or with others from the same file."""
-    outcomes = set()
+    outcomes, planned = set(), set()
     for seed in range(40 * SCALE):
         random = Random(seed)
         name = random.choice([MODEL] * 5 + [name for name in members if name.endswith("config.json")])
         document = json.loads(members[name])
-        found = list(places(document))
+        found = list(slots(document))
         values = [node[key] for node, key in found]
         for node, key in random.sample(found, random.choice([1, 1, 4])):
             alike = [value for value in values if type(value) is type(node[key])]
             node[key] = copy.deepcopy(random.choice(random.choice([ODD, alike or ODD])))
         if isinstance(node, dict) and random.random() < 0.2:
             del node[key]
-        outcomes.add(answer_or_clear_error(tmp_path, zipped(members | {name: json.dumps(document)})))
+        outcomes.add(answer_or_clear_error(tmp_path, zipped(members | {name: json.dumps(document)}), planned))
     assert outcomes == {"planned", "refused"}
 
 
 def test_fuzzed_bytes(members, tmp_path):
-    whole, outcomes = zipped(members, zipfile.ZIP_DEFLATED), set()
+    whole, outcomes, planned = zipped(members, zipfile.ZIP_DEFLATED), set(), set()
     for seed in range(40 * SCALE):
         random, data = Random(seed), bytearray(whole)
         for _ in range(random.choice([1, 4])):  # the directory at the end steers all reading
             data[-1 - random.randrange(random.choice([2000, len(data)]))] = random.randrange(256)
-        outcomes.add(answer_or_clear_error(tmp_path, bytes(data)))
+        outcomes.add(answer_or_clear_error(tmp_path, bytes(data), planned))
     assert outcomes == {"planned", "refused"}

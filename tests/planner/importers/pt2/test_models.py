@@ -14,7 +14,9 @@ from tests.planner.importers.pt2.agreement import Function, array, assert_agrees
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ONE_LAYER = {"num_hidden_layers": 1}
-SYMBOLIC = ("llama", "gpt2", "bert")
+SYMBOLIC = ("llama", "gpt2")
+FROM_CONFIGS = ("mistral", "qwen2", "qwen3", "gemma2", "gpt_neox")
+"""Their ops are translated and held against torch in test_huggingface.py, and they export as Llama does."""
 
 
 def family_named(family, **options):
@@ -23,7 +25,7 @@ def family_named(family, **options):
     return planner.load(tiny_models.export(model, inputs, dynamic=family in SYMBOLIC)), model, inputs
 
 
-@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+@pytest.mark.parametrize("family", [family for family in tiny_models.FAMILIES if family not in FROM_CONFIGS])
 def test_a_model_agrees_with_torch_and_keeps_its_batch_split(family):
     document, model, inputs = family_named(family)
     assert_agrees(document, model, inputs)
@@ -76,6 +78,7 @@ def test_a_file_gives_the_graph_of_its_program_and_runs_as_the_model_does(tmp_pa
     document = planner.load(path)
     assert json.loads(json.dumps(document)) == planner.load(tiny_models.exported("bert", dynamic=True))
     model, inputs = tiny_models.build("bert")
+    assert_agrees(document, model, inputs)
     shorter = [x[:2, :9] for x in inputs]
     saved = original(path)
     (output,) = saved.run({f"inputs_{i}": array(x) for i, x in enumerate(shorter)}).values()
