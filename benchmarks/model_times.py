@@ -14,7 +14,7 @@ import planner
 from planner.cost.cluster import cluster_of
 from planner.cost.compute import op_time_us
 from planner.model.options import Options
-from planner.model.reduction import graph_spec
+from planner.model.reading import graph_spec
 from planner.pipeline import prepare
 from planner.plan.memory import measure
 from planner.propagation.propagate import propagate

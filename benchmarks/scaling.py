@@ -3,6 +3,7 @@
 python -m benchmarks.scaling
 """
 
+import gc
 import json
 import multiprocessing
 import resource
@@ -54,6 +55,7 @@ def measure(make, arguments, train=False):
     body = json.dumps(make(*arguments)).encode()
     with open("/proc/self/statm") as pages:
         before = int(pages.read().split()[1]) * resource.getpagesize()
+    gc.disable()  # as in the command and in the service's workers
     start = time.perf_counter()
     dumps(propagate_document(parse_json(body, "graph"), Options(train=train)))
     return time.perf_counter() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 1e6

@@ -9,9 +9,9 @@ from planner.cost.cluster import cluster_of
 from planner.cost.prices import Prices
 from planner.model.build import build
 from planner.model.documents import Document
-from planner.model.graph import Graph
+from planner.model.graph import Graph, Notice
 from planner.model.options import Options, apply_pins, completed
-from planner.model.reduction import graph_spec
+from planner.model.reading import graph_spec
 from planner.model.schema import GraphSpec
 from planner.plan.writing import to_document
 from planner.propagation.propagate import propagate
@@ -34,6 +34,9 @@ def prepare(spec: GraphSpec, options: Options) -> tuple[Graph, Prices]:
     cluster = cluster_of(options.cluster or spec.cluster)
     graph = build(completed(spec, options), strict=options.strict)
     apply_pins(graph, options.pin)
+    for name in () if options.train else ("optimizer", "recompute", "regather"):
+        if getattr(options, name) not in ("none", type(options).model_fields[name].default):
+            graph.warnings.append(Notice("needs_train", f"--{name} does nothing without --train.", name))
     return graph, Prices(cluster, graph.mesh)
 
 

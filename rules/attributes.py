@@ -70,7 +70,7 @@ def resolve(
     """Check the given attributes, evaluate their symbols, and add the defaults."""
     for name in given:
         if name not in declared:
-            hint = suggest(name, declared) or f" It has: {', '.join(declared) or 'none'}."
+            hint = f"{suggest(name, declared)} It has: {', '.join(declared) or 'none'}."
             raise PlannerError("bad_attribute", f"it has no attribute {name!r}.{hint}")
     resolved = {}
     for name, parameter in declared.items():

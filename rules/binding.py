@@ -59,7 +59,8 @@ def bind_op(
     if name not in table:
         return _bind_gradient(name.removesuffix(GRAD), inputs, attrs, dims, table)
     op_type = table[name]
-    resolved = attributes.resolve(op_type.attributes, attrs, dims or {})
+    # Without a kernel nothing says which attributes an op has, and nothing reads them.
+    resolved = attributes.resolve(op_type.attributes, attrs, dims or {}) if op_type.kernel else {}
     return BoundOp(op_type, resolved, op_type.signature(inputs, resolved))
 
 

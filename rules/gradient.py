@@ -6,6 +6,8 @@ and writes the gradients of the inputs in `wanted`.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -37,7 +39,7 @@ class Gradient:
             sizes=forward.sizes,
             whole=forward.whole | self._unsummed(),
             linear=(seeds,) if forward.linear else (),
-            shape_only=tuple(i for i in range(kept) if not self._reads(i)),
+            shape_only=tuple(i for i in range(kept) if i in self._unread),
             differentiable=False,
             bounds=forward.bounds,
             flops=forward.flops * products,
@@ -51,12 +53,13 @@ class Gradient:
         present = {factor for output in self.forward.outputs for dim in output for factor in dim}
         return frozenset(range(len(self.forward.sizes))) - present
 
-    def _reads(self, position: int) -> bool:
+    @cached_property
+    def _unread(self) -> set[int]:
         """A gradient does not depend on the inputs in which the op is jointly linear with its own."""
-        if self.forward.affine or position in self.forward.shape_only:
-            return False
-        groups = [group for group in self.forward.linear if position in group]
-        return not all(any(i in group for group in groups) for i in self.wanted)
+        inputs, groups = set(range(len(self.forward.inputs))), list(map(set, self.forward.linear))
+        for key in () if self.forward.affine else {tuple(i in group for group in groups) for i in self.wanted}:
+            inputs &= set().union(*compress(groups, key))
+        return inputs.union(self.forward.shape_only)
 
     def layout(self, strategy: Strategy, carried: Axes = ()) -> Layout:
         """The forward strategy, mirrored. Over the idle axes in `carried`, a pending sum passes."""
@@ -84,7 +87,7 @@ class Gradient:
             return [np.zeros(box.local_shape) for box in shard.outputs]
         boxes = list(shard.inputs[: self.kept] or shard.inputs)
         for i, box in zip(self.wanted, shard.outputs, strict=True):
-            if not self._reads(i):
+            if i in self._unread:
                 inputs[i], boxes[i] = np.zeros(box.local_shape), box
         # The kernels of ops with several outputs take no size from the boxes of those outputs.
         inner = replace(shard, inputs=boxes, outputs=shard.inputs[self.kept :])

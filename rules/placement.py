@@ -11,8 +11,6 @@ from rules.mesh import Axes, Mesh
 from rules.sizes import UNKNOWN, Shape, counted
 from rules.tensor_type import ITEMSIZE, TensorType
 
-REDUCTIONS = ("sum", "avg", "max", "min", "prod", "any", "all")
-
 
 class Placement:
     """The axes that split each dim, major first, and those over which a reduction is pending.
@@ -142,4 +140,4 @@ def parse_pin(
                 "bad_placement",
                 f"mesh dim {mesh.name(axis)} is used twice. It can split one dim or have a reduction pending.",
             )
-    return Pin(placement, tuple(dim for dim, entry in enumerate(dims_mapping) if entry == "?"))
+    return Pin(placement, tuple(dim for dim, entry in enumerate(dims_mapping) if entry in ("?", ["?"])))

@@ -35,19 +35,21 @@ class Layout(NamedTuple):
 
 def lay_out(signature: Signature, strategy: Strategy) -> Layout:
     splits, passes, kind = strategy
+    split = [(factor, axis) for factor, axes in enumerate(splits) for axis in axes]
+    passing_on = [(axis, set(group)) for axis, group in passes]
 
     def place(operand: Operand, pending: list[int], kind: str) -> Placement:
         return Placement(tuple(sum((splits[f] for f in dim), ()) for dim in operand)).pending(pending, kind)
 
     def lacked(operand: Operand) -> list[int]:
         present = sum(operand, ())
-        return [axis for factor, axes in enumerate(splits) if factor not in present for axis in axes]
+        return [axis for factor, axis in split if factor not in present]
 
     reduced = {axis for output in signature.outputs for axis in lacked(output)}
     inputs = []
     for i, operand in enumerate(signature.inputs):
         added = [axis for axis in lacked(operand) if axis in reduced] if i in signature.addends else []
-        inputs.append(place(operand, added + [axis for axis, group in passes if i in group], kind))
+        inputs.append(place(operand, added + [axis for axis, group in passing_on if i in group], kind))
     passed = [axis for axis, _ in passes]
     result = kind if passes else signature.reduction
     outputs = tuple(place(operand, lacked(operand) + passed, result) for operand in signature.outputs)
@@ -75,9 +77,11 @@ def merge(signature: Signature, given: Iterable[Given], mesh: Mesh, busy: Axes =
     used = set(busy)
 
     def extend(factor: int, axis: int) -> bool:
+        if axis in used or factor in signature.whole:
+            return False
         before = splits[factor]
         splits[factor] = (*before, axis)
-        if axis in used or not allows(signature, splits, mesh):
+        if not allows(signature, splits, mesh):
             splits[factor] = before
             return False
         used.add(axis)
@@ -101,9 +105,18 @@ def elementwise_layout(signature: Signature, placement: Placement, mesh: Mesh) -
     return Layout((placement,) * len(signature.inputs), (placement,), Strategy(splits))
 
 
+def alike_once(signature: Signature, given: Iterable[Given]) -> list[Given]:
+    """The given splits without repeats, so that a join of thousands of inputs has few orders to try."""
+    splittable = (
+        (tuple(tuple(f for f in dim if f not in signature.whole) for dim in operand), placement)
+        for operand, placement in given
+    )
+    return [entry for entry in dict.fromkeys(splittable) if entry[1].split_axes]
+
+
 def merges(signature: Signature, given: Sequence[Given], mesh: Mesh, busy: Axes = ()) -> list[Splits]:
     """The resolutions of a conflict: one for each order of precedence, the given order first."""
-    distinct = list(dict.fromkeys(entry for entry in given if entry[1].split_axes))
+    distinct = alike_once(signature, given)
     few = len(distinct) <= 3
     orders = permutations(distinct) if few else ([first, *distinct] for first in distinct)
     return list(dict.fromkeys(merge(signature, order, mesh, busy) for order in orders))
@@ -113,9 +126,9 @@ def can_pass(signature: Signature, strategy: Strategy) -> bool:
     """A tensor has one kind of reduction pending, so what passes must agree with what the op leaves."""
     if not strategy.passes:
         return True
-    is_bool = [tensor.dtype == "bool" for tensor in (*signature.input_types, signature.output_types[0])]
-    if not is_bool[-1] and any(is_bool[i] for _, group in strategy.passes for i in group):
-        return False  # True + True is True as bools, and 2 as numbers
+    brought = {signature.input_types[i] for _, group in strategy.passes for i in group}
+    if any(not tensor.is_float and tensor.dtype != signature.output_types[0].dtype for tensor in brought):
+        return False  # bools and integers add up, and wrap, only within their own dtype
     own = lay_out(signature, Strategy(strategy.splits)).outputs
     return strategy.kind in ("sum", "avg") and all(not out.partial or out.kind == strategy.kind for out in own)
 

@@ -131,6 +131,6 @@ def convert(
 ) -> None:
     """Write a model as a graph."""
     from planner.model.documents import dumps
-    from planner.model.reduction import graph_document
+    from planner.model.reading import graph_document
 
     deliver(dumps(graph_document(read_model(model, train=train))), output)

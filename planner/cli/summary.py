@@ -48,8 +48,10 @@ def show_summary(plan: dict[str, Any]) -> None:
         "Collectives": f"{collectives}; {format_bytes(summary['comm_bytes'])} sent by each device"
         if collectives
         else "none",
-        "Memory": f"{format_bytes(memory['peak'])} a device at the peak" + f" ({parts})" * bool(parts),
+        "Memory": f"{format_bytes(memory['peak'])} a device at the peak" + f" ({parts}, and temporaries)" * bool(parts),
     }
+    if plan["options"]["command"] == "propagate" and mesh.devices > 1 and not any("pin" in t for t in plan["tensors"]):
+        lines["Note"] = "nothing is pinned, so every device does all the work. Give a --pin, or use `planner auto`."
     if "lower_bound_us" in summary:
         lines["Lower bound"] = f"{format_us(summary['lower_bound_us'])}, so the gap is {summary['gap']:.2%}"
     for label, text in lines.items():

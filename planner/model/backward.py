@@ -190,7 +190,7 @@ class _Step:
     def _differentiate(self, node: Node, copies: dict[Tensor, Tensor]) -> None:
         op, (wanted, seeded) = self.trainer.gradient_op(node), self.trainer.paths[node]
         assert op.gradient
-        unread = op.signature.shape_only
+        unread = set(op.signature.shape_only)
         inputs = [t if i in unread else copies.get(t, t) for i, t in enumerate(node.inputs[: op.gradient.kept])]
         inputs += [self._gradient[node.outputs[i]] for i in seeded]
         outputs = [self._addend(node.inputs[i]) for i in wanted]

@@ -17,7 +17,7 @@ from rules.mesh import Mesh
 from rules.placement import Pin, parse_pin
 from rules.registry import require
 from rules.sizes import UNKNOWN, symbols_in
-from rules.tensor_type import TensorType, parse_dtype, parse_shape
+from rules.tensor_type import TensorType, is_float, parse_dtype, parse_shape
 
 
 def mesh_of(spec: MeshSpec | Sequence[int] | None) -> Mesh:
@@ -58,6 +58,7 @@ class Builder:
                 raise PlannerError("duplicate_name", message, tensor.name)
         self._bound: dict[Hashable, BoundOp] = {}
         self._types: dict[Hashable, TensorType] = {}
+        self._pins: dict[Hashable, Pin | None] = {}
         self._op_names: set[str] = set()
 
     def add_sources(self) -> None:
@@ -92,8 +93,9 @@ class Builder:
                 tensors[output].origin = None
             return
         node = Node(name, op.type, bound, inputs, [], op.attrs or {}, op.module, origin=origin)
-        from_input = any(tensor.from_input for tensor in inputs)
-        from_parameter = any(tensor.from_parameter for tensor in inputs)
+        from_input = from_parameter = False
+        for tensor in inputs:
+            from_input, from_parameter = from_input or tensor.from_input, from_parameter or tensor.from_parameter
         for output, tensor_type in zip(op.outputs, bound.signature.output_types, strict=True):
             node.outputs.append(Tensor(output, tensor_type, None, None, None, node, from_input, from_parameter, origin))
             self._enter(node.outputs[-1])
@@ -102,14 +104,14 @@ class Builder:
     def finish(self, outputs: Sequence[str]) -> Graph:
         graph = self.graph
         graph.outputs = [graph.tensors[name] for name in outputs]
-        vague = [t for t in graph.tensors.values() if not all(type(size) is int for size in t.type.shape)]
-        if vague:
-            sizes = {size for tensor in vague for size in tensor.type.shape}
+        sizes = {size for tensor in graph.tensors.values() for size in tensor.type.shape if type(size) is not int}
+        if sizes:
+            first = next(name for name, tensor in graph.tensors.items() if not sizes.isdisjoint(tensor.type.shape))
             symbols = sorted({name for size in sizes for name in symbols_in(size)})
             fixes = [" ".join(f"--dim {name}=N" for name in symbols)] * bool(symbols)
             fixes += ["a number, or a symbol and --dim, in place of each -1"] * (UNKNOWN in sizes)
-            message = f"Tensor {vague[0].name!r} has a size that is not known; costs count such sizes as 1."
-            graph.warnings.append(Notice("unknown_size", f"{message} Give {', and '.join(fixes)}.", vague[0].name))
+            message = f"Tensor {first!r} has a size that is not known; costs count such sizes as 1."
+            graph.warnings.append(Notice("unknown_size", f"{message} Give {', and '.join(fixes)}.", first))
         return graph
 
     @cached_property
@@ -130,11 +132,11 @@ class Builder:
 
     def _bind(self, op: OpSpec, types: tuple[TensorType, ...]) -> BoundOp:
         """Memoised, so that equal ops share one signature: a deep model has about a hundred."""
-        declared = tuple(
+        declared = [
             (self._declared(listed), listed.shape is not None, bool(listed.dtype)) if listed else None
             for listed in map(self.listed.get, op.outputs)
-        )
-        key = (op.type, types, repr(op.attrs), declared)
+        ]
+        key = (op.type, types, repr(op.attrs), *declared)
         if key in self._bound:
             return self._bound[key]
         shaped = [each[0] for each in declared if each and each[1]]
@@ -150,6 +152,9 @@ class Builder:
         )
         for i, (given, has_shape, has_dtype) in ((i, each) for i, each in enumerate(declared) if each):
             shape = refine(results[i], given, f"tensor {op.outputs[i]!r}").shape if has_shape else results[i].shape
+            dtypes = {results[i].dtype, given.dtype if has_dtype else results[i].dtype}
+            message = f"tensor {op.outputs[i]!r} is given as {given.dtype}, but the op makes it {results[i].dtype}."
+            require(len(dtypes) == 1 or all(map(is_float, dtypes)), f"{message} Add a `cast`.", "bad_dtype")
             results[i] = TensorType(shape, given.dtype if has_dtype else results[i].dtype)
         self._bound[key] = replace(bound, signature=replace(bound.signature, output_types=tuple(results)))
         return self._bound[key]
@@ -163,7 +168,12 @@ class Builder:
             )
             self.graph.tensors[tensor.name] = tensor
             if listed := self.listed.get(tensor.name):
-                tensor.pin = pin_of(listed, tensor.type.rank, self.graph.mesh)
+                key = (repr((listed.dims_mapping, listed.partial, listed.partial_type)), tensor.type.rank)
+                if key not in self._pins:
+                    self._pins[key] = pin_of(listed, tensor.type.rank, self.graph.mesh)
+                tensor.pin = self._pins[key]
+                logical = listed.partial_type in ("any", "all")
+                require(not logical or tensor.type.dtype == "bool", "`any` and `all` are for bools.", "bad_placement")
                 stored = listed.role in ("parameter", "constant") or listed.value is not None
                 require(
                     not (stored and tensor.producer),

@@ -5,7 +5,7 @@ from typing import Any
 
 from planner.model.ordering import name_of
 from planner.model.schema import OpSpec
-from rules.ops.normalization import channel_dim
+from rules.ops.normalization import channel_dim, uses_given_statistics
 from rules.tensor_type import TensorType
 
 
@@ -52,7 +52,7 @@ def _cross_entropy(emit: _Writer, types: Sequence[TensorType], attrs: Mapping[st
 
 def _batch_norm(emit: _Writer, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> None:
     """A split batch leaves the mean and the variance pending."""
-    if attrs["is_test"] or attrs["use_global_stats"]:
+    if uses_given_statistics(attrs["is_test"], attrs["use_global_stats"], attrs["trainable_statistics"]):
         return
     x, _, _, scale, bias = emit.original.inputs
     pooled = [dim for dim in range(types[0].rank) if dim != channel_dim(attrs["data_format"], types[0].rank)]

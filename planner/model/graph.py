@@ -59,7 +59,7 @@ class Node:
     """The inputs whose values it needs, with their positions."""
 
     def __post_init__(self) -> None:
-        unread = self.op.signature.shape_only
+        unread = set(self.op.signature.shape_only)
         self.reads = [entry for entry in enumerate(self.inputs) if entry[0] not in unread]
 
     @property

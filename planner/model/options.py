@@ -18,7 +18,7 @@ from rules.sizes import symbols_in
 
 
 class Options(Strict):
-    """Those of `propagate`."""
+    """Those that `propagate` and `auto` share; `auto` decides `regather` itself."""
 
     mesh: str | dict[str, int] | None = None
     pin: list[str] = Field(default=[])

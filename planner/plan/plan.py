@@ -79,6 +79,10 @@ def schedule(
         copies.setdefault(tensor, {})[target] = reshards[-1]
         return reshards[-1]
 
+    def consume(copy: Reshard | None, node: Node) -> None:
+        if copy and copy.consumers[-1:] != [node]:
+            copy.consumers.append(node)
+
     for position, node in enumerate(graph.nodes):
         layout = layouts[node]
         for slot, tensor in node.reads:
@@ -89,8 +93,9 @@ def schedule(
             made = copies[tensor].get(needed) if tensor in copies else None
             if made is None and needed != held[tensor]:
                 made = reshard(tensor, [held[tensor], *copies.get(tensor, ())], needed, position)
-            if made and made.consumers[-1:] != [node]:
-                made.consumers.append(node)
+                # The copy that it starts from has to live until now.
+                consume(copies[tensor].get(made.source) if made.source != held[tensor] else None, node)
+            consume(made, node)
         for tensor, written in zip(node.outputs, layout.outputs, strict=True):
             if written != held[tensor]:
                 reshard(tensor, [written], held[tensor], position + 1)

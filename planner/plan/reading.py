@@ -8,7 +8,7 @@ from planner.cost.prices import Prices
 from planner.cost.routes import Step
 from planner.model.build import Builder, pin_of
 from planner.model.graph import Graph, Node, Notice, Tensor
-from planner.model.reduction import is_plan
+from planner.model.reading import is_plan
 from planner.model.schema import PlacementSpec, PlanSpec, ReshardSpec, validate
 from planner.plan.plan import Causes, Plan, Reshard
 from rules.errors import PlannerError

@@ -13,9 +13,12 @@ from planner.model.ordering import name_of
 from planner.model.schema import VERSION
 from planner.plan.memory import measure
 from planner.plan.plan import Plan, Reshard
-from planner.plan.reasons import reason, warnings
-from rules.placement import Placement
+from planner.plan.reasons import Reasons
+from planner.plan.warnings import warnings
+from rules.binding import BoundOp
+from rules.placement import Pin, Placement
 from rules.sizes import size_to_json
+from rules.strategy import Layout
 from rules.tensor_type import TensorType
 
 
@@ -47,8 +50,8 @@ def to_document(plan: Plan, options: Mapping[str, Any]) -> Document:
         "cluster": plan.prices.cluster.model_dump(mode="json"),
         "options": dict(options),
         "dims": graph.spec.dims,
-        "summary": summary(plan),
-        "warnings": [notice._asdict() for notice in warnings(plan)],
+        "summary": (totals := summary(plan)),
+        "warnings": [notice._asdict() for notice in warnings(writer.reasons, totals["memory"]["peak"])],
         **{key: value for key, value in optional.items() if value},
         "tensors": [writer.tensor(tensor) for tensor in graph.tensors.values()],
         "ops": [writer.op(node) for node in graph.nodes],
@@ -59,7 +62,9 @@ def to_document(plan: Plan, options: Mapping[str, Any]) -> Document:
 
 class _Writer:
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+        self.plan, self.reasons = plan, Reasons(plan)
+        self.pin: Callable[[Pin], Document] = cache(Pin.to_json)
+        self.laid_out: Callable[[BoundOp, Layout], Document] = cache(self._laid_out)
         self.listed = {tensor.name: tensor for tensor in plan.graph.spec.tensors}
         self.placement: Callable[[Placement], Document] = cache(Placement.to_json)
         self.placed: Callable[[TensorType, Placement], Document] = cache(self._placed)
@@ -83,7 +88,7 @@ class _Writer:
         if tensor.value is not None:
             entry["value"] = tensor.value
         if tensor.pin:
-            entry["pin"] = tensor.pin.to_json()
+            entry["pin"] = self.pin(tensor.pin)
         if listed := self.listed.get(tensor.name):
             if tensor.producer:
                 declared = {key: entry[key] for key in ("shape", "dtype") if getattr(listed, key) is not None}
@@ -102,11 +107,14 @@ class _Writer:
             entry["origin"] = tensor.origin
         return entry
 
+    def _laid_out(self, op: BoundOp, layout: Layout) -> Document:
+        return {
+            "input_placements": list(map(self.placement, layout.inputs)),
+            "output_placements": list(map(self.placement, layout.outputs)),
+            "time_us": round(self.plan.prices.op_time_us(op, layout), 6),
+        }
+
     def op(self, node: Node) -> Document:
-        plan, layout = self.plan, self.plan.layouts[node]
-        read = list(layout.inputs)
-        for slot in () if node.op.gradient and node.forward else node.signature.shape_only:
-            read[slot] = plan.held[node.inputs[slot]]  # any copy has the shape
         entry = {
             "name": node.name,
             "type": node.type,
@@ -114,10 +122,13 @@ class _Writer:
             "outputs": [tensor.name for tensor in node.outputs],
             "attrs": dict(node.attrs),
             "phase": node.phase,
-            "input_placements": list(map(self.placement, read)),
-            "output_placements": list(map(self.placement, layout.outputs)),
-            "time_us": round(plan.prices.op_time_us(node.op, layout), 6),
+            **self.laid_out(node.op, self.plan.layouts[node]),
         }
+        if node.signature.shape_only and node.phase != "backward":  # any copy has the shape
+            entry["input_placements"] = [
+                self.placement(self.plan.held[tensor] if slot in node.signature.shape_only else read)
+                for slot, (tensor, read) in enumerate(zip(node.inputs, self.plan.layouts[node].inputs, strict=True))
+            ]
         if node.module is not None:
             entry["module"] = node.module
         if node.origin:
@@ -139,6 +150,6 @@ class _Writer:
             "from": self.placement(reshard.source),
             "to": self.placement(reshard.target),
             "consumers": [node.name for node in reshard.consumers],
-            "reason": reason(self.plan, reshard),
+            "reason": self.reasons.of(reshard),
             "steps": list(map(self.step, reshard.steps)),
         }

@@ -9,7 +9,7 @@ from rules.binding import BoundOp
 from rules.mesh import Mesh
 from rules.placement import Pin, Placement
 from rules.signature import Signature
-from rules.strategy import Layout, Strategy, can_pass, lay_out, merge, merges, passing
+from rules.strategy import Layout, Strategy, alike_once, can_pass, lay_out, merge, merges, passing
 
 
 class Supply(NamedTuple):
@@ -93,7 +93,7 @@ def _options(
         if any(pin.dims != used.dims for pin, used in pinned):
             resolutions += [
                 merge(signature, [*outputs, *alone], mesh, busy)
-                for alone in ([], *([i] for i in dict.fromkeys(inputs)))
+                for alone in ([], *([i] for i in alike_once(signature, inputs)))
             ]
         for splits in resolutions:
             if can_pass(signature, strategy := way._replace(splits=splits)):

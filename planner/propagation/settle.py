@@ -82,7 +82,10 @@ class Settler:
         return trained
 
     def _place_added(self, outlook: Outlook) -> None:
-        seeds = self._begin(outlook)
+        for seed in self._begin(outlook):  # an output's gradient arrives as the output is held
+            assert seed.gradient_of
+            self.held[seed] = self.held[seed.gradient_of].pending(())
+            self._copies[seed] = (self.held[seed],)
         for node in outlook.graph.nodes[len(self.layouts) :]:
             if node.phase == "recompute" and node.forward:
                 self.layouts[node] = self.layouts[node.forward]
@@ -96,7 +99,6 @@ class Settler:
                 choice = self._choose(node, tied, map(self._gradient_goal, node.outputs))
                 self.layouts[node] = choice.layout
                 self._record(node, choice.layout, choice.demands)
-        self._place_sources(seeds)
 
     def _begin(self, outlook: Outlook) -> list[Tensor]:
         self._outlook, self._readers = outlook, outlook.graph.readers
@@ -187,7 +189,7 @@ class Settler:
     def _place_sources(self, sources: Sequence[Tensor]) -> None:
         for tensor in sources:
             start = self._copies[tensor][0]
-            offer = reduce(_shared, self._taken(tensor) or [self.known.get(tensor, start)])
+            offer = reduce(_shared, self._taken(tensor) or [self.known[tensor]])
             self.held[tensor] = extended(start, offer, tensor.pin)
 
     def _trace_causes(self, nodes: Sequence[Node]) -> None:

@@ -14,7 +14,7 @@ from planner.model.build import build
 from planner.model.documents import Document
 from planner.model.graph import Tensor
 from planner.model.options import Options, apply_pins
-from planner.model.reduction import graph_spec
+from planner.model.reading import graph_spec
 from planner.model.schema import GraphSpec, validate
 from planner.plan.memory import measure
 from planner.plan.plan import Plan, Reshard

@@ -11,24 +11,29 @@ from planner.cost.routes import EXHAUSTIVE_AXES
 from planner.model.build import mesh_of
 from planner.model.documents import Document
 from planner.model.options import SearchOptions, completed
-from planner.model.reduction import graph_spec
+from planner.model.reading import graph_spec
 from planner.model.schema import GraphSpec, MeshSpec
 from planner.model.units import format_bytes
 from planner.pipeline import collector_paused, prepare, recorded
 from planner.plan.writing import to_document
 from planner.propagation.outlook import Outlook
 from planner.propagation.propagate import Propagation
+from planner.search.frontier import GOOD_ENOUGH
 from planner.search.hand_layouts import hand_layouts, pinned
 from planner.search.meshes import mesh_shapes
 from planner.search.search import Candidate, Search
 from rules.errors import PlannerError
 from rules.mesh import Mesh
+from rules.registry import require
 
 Progress = Callable[[Sequence[GraphSpec]], Iterable[GraphSpec]]
 
 
 @collector_paused()
 def auto_document(document: Any, options: SearchOptions, progress: Progress = iter) -> Document:
+    require(
+        not options.regather, "`auto` decides for each weight whether to regather it. Leave that out.", "bad_option"
+    )
     deadline = time.monotonic() + (options.time_limit or math.inf)
     spec = completed(graph_spec(document), options)
     ranking, bound, winner = [], math.inf, None
@@ -42,13 +47,16 @@ def auto_document(document: Any, options: SearchOptions, progress: Progress = it
         raise _no_fit(winner, options)
     plan = to_document(winner.best.plan, recorded("auto", options) | {"memory": winner.budget})
     step_time = plan["summary"]["step_time_us"]
-    # A plan can share more copies than the space counts on, and so come in under the bound.
-    bound = min(round(bound, 6), step_time)
+    if step_time < bound * (1 - GOOD_ENOUGH):
+        bound = float(winner.time.least_compute)
+        message = "The best plan lies outside those that are searched, so the bound is only the least compute time."
+        plan["warnings"].append({"code": "weak_bound", "message": message, "where": "lower_bound_us"})
+    bound = min(round(bound, 6), step_time)  # a plan may share a few more copies than the search counts on
     plan["summary"] |= {"lower_bound_us": bound, "gap": round(step_time / bound - 1, 6) if bound > 0 else 0.0}
     plan["search"] = {"layouts": layouts}
     if len(ranking) > 1:
         plan["search"]["meshes"] = [row for _, row in sorted(ranking, key=lambda entry: entry[0])]
-    if winner.out_of_time:
+    if winner.out_of_time():
         message = "The time limit ended the search, so this is the best plan so far, and some comparisons are missing."
         plan["warnings"].append({"code": "time_limit", "message": message, "where": "time_limit"})
     return plan
@@ -89,13 +97,17 @@ def _searches(specs: Iterable[GraphSpec], options: SearchOptions, deadline: floa
             message = f"the search takes up to {EXHAUSTIVE_AXES} mesh dims. Merge two of them, or use `propagate`."
             raise PlannerError("too_large", message, "mesh")
         search = Search(graph, prices, options, deadline)
-        if fitted and search.out_of_time:
+        if fitted and search.out_of_time():
             return
         search.run()
         searched, fitted = True, fitted or bool(search.best)
         yield search
     if refusal and not searched:
-        raise refusal
+        raise (
+            refusal.at("none of the meshes that were tried suits the pins", refusal.where)
+            if options.devices
+            else refusal
+        )
 
 
 def _rank(search: Search) -> tuple[bool, float]:
@@ -118,7 +130,7 @@ def _compare(search: Search) -> Iterator[Document]:
     """Price the hand layouts, which also compete. One that does not fit is tried again with recomputation."""
     outlook = cache(Outlook)
     for layout in hand_layouts(search.graph, search.prices.router.axes):
-        if search.best and search.out_of_time:
+        if search.best and search.out_of_time():
             return
         with pinned(layout.pins):
             propagation = Propagation(outlook(search.graph), search.prices)
@@ -135,12 +147,14 @@ def _no_fit(search: Search, options: SearchOptions) -> PlannerError:
     assert search.leanest
     plan, memory = search.leanest.plan, search.leanest.memory
     parts = {name: getattr(memory, name) for name in ("parameters", "gradients", "optimizer", "activations")}
+    given = (tensor for tensor in search.graph.sources if tensor.role == "constant")
+    parts["constants"] = sum(plan.prices.local_bytes(tensor.type, plan.held[tensor]) for tensor in given)
     listed = ", ".join(
         f"{name} {format_bytes(size)}" for name, size in sorted(parts.items(), key=lambda p: -p[1]) if size
     )
     message = (
         f"no plan fits {format_bytes(search.budget)} a device. The least that any plan found needs is"
-        f" {format_bytes(memory.peak)} ({memory.peak} bytes) on the mesh {plan.graph.mesh}: {listed}."
+        f" {format_bytes(memory.peak)} ({memory.peak} bytes) on the mesh {plan.graph.mesh}: {listed}, and temporaries."
     )
     sizes = {t: plan.prices.local_bytes(t.type, plan.held[t]) for t in search.graph.tensors.values() if t.pin}
     spread = {

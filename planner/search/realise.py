@@ -37,6 +37,6 @@ def realise(space: Space, step: Graph, assignment: Assignment) -> Plan:
             held[step.tensors[f"{tensor.name}@GRAD"]] = held[tensor]
     for seed in step.sources:
         if owner := seed.gradient_of:
-            held[seed] = at(space.summed.get(owner) or space.gradient_wanted(owner)).pending(())
+            held[seed] = held[owner].pending(())
     regathered = [tensor for tensor, switch in space.regather.items() if values[switch]]
     return schedule(step, prices, layouts, held, regathered)

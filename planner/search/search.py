@@ -1,18 +1,12 @@
-"""The search on one mesh: least step time, subject to peak memory.
-
-The peak is the largest of the memory at many points of the step. A multiplier prices the bytes at
-each point that has been a plan's peak, which leaves a problem that elimination solves exactly, and a
-lower bound. A small linear program over the plans found so far sets the multipliers, and splicing
-two of those plans closes the gap between one that fits and one that does not.
-"""
+"""The search on one mesh: least step time, subject to peak memory."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
-from scipy.optimize import linprog
 
 from planner.cost.prices import Prices
 from planner.model.backward import Trainer
@@ -21,29 +15,39 @@ from planner.model.options import SearchOptions
 from planner.plan.memory import Memory, measure
 from planner.plan.plan import Plan
 from planner.propagation.propagate import recomputable
+from planner.search.frontier import GOOD_ENOUGH, PRICED_OUT, Frontier
 from planner.search.live_bytes import Liveness, live_bytes
 from planner.search.realise import realise
 from planner.search.solver import Solver
 from planner.search.space import Space
 from planner.search.step_time import StepTime
-from planner.search.terms import Assignment, Table, Terms
+from planner.search.terms import Assignment
 
-_GOOD_ENOUGH = 0.003
-"""The gap at which the search stops."""
-_PRICED_OUT = 0.0005
-_MOST_POINTS, _MOST_ROUNDS, _MOST_PRICINGS = 6, 8, 12
-_LEAN = 300.0
-"""The leanest plan would take this many times the fastest plan's time to save all of its memory."""
+_MOST_ROUNDS = 8
+_SQUEEZES = (0.7, 0.85, 0.85, 0.95, 0.95, 0.99)
+"""Shares of the least peak so far, at which a leaner plan is looked for."""
+_MOST_BLENDS = 5
+_DESCENT_WORK = 40_000
+"""Ops priced in one round of single changes: about a second."""
 
 
 @dataclass(eq=False)
 class Candidate:
     plan: Plan
     memory: Memory
+    values: Assignment | None
+    """Of the search's variables, if it came from them."""
 
     @staticmethod
-    def of(plan: Plan) -> "Candidate":
-        return Candidate(plan, measure(plan))
+    def of(plan: Plan, values: Assignment | None = None) -> "Candidate":
+        return Candidate(plan, measure(plan), values)
+
+    @property
+    def peak_point(self) -> str:
+        """The forward or gradient op at the peak, or the nearest one."""
+        nodes, position = self.plan.graph.nodes, int(np.argmax(self.memory.timeline)) // 2
+        nearby = (*nodes[position:], *reversed(nodes[:position]))
+        return next((node.name for node in nearby if node.phase == "forward" or node.op.gradient), "")
 
 
 class Search:
@@ -58,12 +62,7 @@ class Search:
         """Of those that do not depend on the budget, so that a budget of its peak can be met."""
         self.bound = 0.0
         self._steps: dict[tuple[bool, ...], Graph] = {}
-        self._found: list[Assignment] = []
-        self._points: dict[str, Terms] = {}
-        self._slack: dict[str, float] = {}
-        """What the terms of each point miss of the true peak."""
 
-    @property
     def out_of_time(self) -> bool:
         return time.monotonic() > self.deadline
 
@@ -84,139 +83,100 @@ class Search:
 
     def run(self) -> None:
         space = self.space = Space(self.graph, self.prices, self.trainer, self.blocks)
-        self.time = StepTime(space)
         self._switches = [space.recompute[block[0]] for block in self.blocks]
-        regathers = list(space.regather.values())
-        scopes = [*(term.scope for term in self.time.terms), *self.time.scopes]
-        self.solver = Solver(space.sizes, scopes, {*self._switches, *regathers})
-
-        # With memory free, doing anything twice only costs time.
-        self.solver.load(
-            [self.time],
-            dict.fromkeys(regathers, 0) | dict.fromkeys(self._switches, int(self.always_recompute)),
-        )
-        self.bound, values = self.solver.solve([1.0])
-        self._found.append(values)
-        fastest = self.evaluate(values)
-        if self.offer(fastest, lean=True):
-            return
-        self._scale = fastest.memory.peak / max(fastest.plan.step_time_us, 1e-9)
-        last = [node.name for node in fastest.plan.graph.nodes if node.forward][-1:]
-        self._watch([self._peak_point(fastest), *last])
-        for _ in range(_MOST_ROUNDS):
-            if self.out_of_time or not self._improve() or self._is_close():
+        self._live_bytes = cache(lambda point: live_bytes(space, self.liveness, point))
+        # Traffic hides only behind compute, so the step time is the larger of two sums. Any blend of
+        # them is a lower bound on it, and the blend at which they meet gives the best plans.
+        blend, low, high = 1.0, 0.0, 1.0
+        for _ in range(_MOST_BLENDS):
+            plan = self._minimise(StepTime(space, blend)).plan
+            is_capped = plan.step_time_us <= plan.comm_time_us * (1 + 1e-9)
+            if not self.best or self._is_close() or self.out_of_time() or (blend == 1 and not is_capped):
                 break
-        if not self.best:
-            self._find_leanest(self._peak_point(fastest), last)
-            for _ in range(_MOST_ROUNDS):
-                if not self.best or self.out_of_time or self._is_close() or not self._improve():
-                    break
-
-    def _is_close(self) -> bool:
-        return bool(self.best and self.best.plan.step_time_us <= self.bound * (1 + _GOOD_ENOUGH))
+            low, high = (low, blend) if is_capped else (blend, high)
+            blend = (low + high) / 2
 
     def evaluate(self, values: Assignment) -> Candidate:
-        return Candidate.of(realise(self.space, self.step([bool(values[s]) for s in self._switches]), values))
-
-    @staticmethod
-    def _peak_point(candidate: Candidate) -> str:
-        """The forward or gradient op at the peak, or the nearest one."""
-        nodes, position = candidate.plan.graph.nodes, int(np.argmax(candidate.memory.timeline)) // 2
-        nearby = (*nodes[position:], *reversed(nodes[:position]))
-        return next((node.name for node in nearby if node.phase == "forward" or node.op.gradient), "")
+        step = self.step([bool(values[switch]) for switch in self._switches])
+        return Candidate.of(realise(self.space, step, values), values)
 
     @cached_property
     def liveness(self) -> list[Liveness]:
         return [Liveness(self.step([on] * len(self.blocks))) for on in (False, True)[: 1 + bool(self.blocks)]]
 
-    def _watch(self, names: Sequence[str]) -> None:
-        """Add the memory at these points to what is priced."""
-        for name in names:
-            if name not in self._points:
-                self._points[name], self._slack[name] = live_bytes(self.space, self.liveness, name), 0.0
-        fixed = dict.fromkeys(self._switches, 1) if self.always_recompute else {}
-        self.solver.load([self.time, *self._points.values()], fixed)
+    def _is_close(self) -> bool:
+        return bool(self.best and self.best.plan.step_time_us <= self.bound * (1 + GOOD_ENOUGH))
 
-    def _solve(self, prices: Table) -> tuple[float, Assignment]:
-        """The least time plus priced memory. Whatever the prices, that less the budget's worth is a lower bound."""
-        least, values = self.solver.solve([1.0, *prices])
-        self.bound = max(self.bound, least - float(prices.sum()) * self.budget)
-        self._found.append(values)
-        return least, values
+    def _minimise(self, terms: StepTime) -> Candidate:
+        """Returns the fastest plan by these terms, whether it fits or not."""
+        self.time, regathers = terms, list(self.space.regather.values())
+        scopes = [*(term.scope for term in terms.terms), *terms.scopes]
+        self.solver = Solver(self.space.sizes, scopes, {*self._switches, *regathers})
+        # With memory free, doing anything twice only costs time.
+        once = dict.fromkeys(regathers, 0) | dict.fromkeys(self._switches, int(self.always_recompute))
+        least, values = self.solver.solve([terms], [1.0], once)
+        self.bound, fastest = max(self.bound, least), self.evaluate(values)
+        if self.offer(fastest, lean=True) or not self.graph.nodes:
+            return fastest
 
-    def _find_leanest(self, first: str, last: Sequence[str]) -> None:
-        watched = {first, *last}
+        def new_frontier() -> Frontier:
+            solve = partial(self.solver.solve, fixed=dict.fromkeys(self._switches, 1) if self.always_recompute else {})
+            frontier = Frontier(terms, values, fastest.memory.peak, solve, self._live_bytes)
+            last = [node.name for node in fastest.plan.graph.nodes if node.forward][-1:]
+            frontier.watch([fastest.peak_point, *last])
+            return frontier
+
+        self._approach(new_frontier())
+        if not self.best:  # start afresh, so that what is found does not depend on the budget
+            self._squeeze(frontier := new_frontier())
+            self._descend(self.leanest, lambda each: (each.memory.peak, np.square(each.memory.timeline).sum()), True)
+            if self.best:
+                self._approach(frontier)
+        self._descend(self.best, lambda each: (each.memory.peak > self.budget, each.plan.step_time_us), False)
+        return fastest
+
+    def _approach(self, frontier: Frontier) -> None:
+        """Aim at the budget, and learn from each proposal's true peak."""
+        for _ in range(_MOST_ROUNDS):
+            if self.out_of_time() or self._is_close():
+                return
+            values = frontier.propose(self.budget, self.out_of_time)
+            self.bound = max(self.bound, frontier.bound(self.budget))
+            to_beat = self.best.plan.step_time_us * (1 - PRICED_OUT) if self.best else np.inf
+            if values is None or frontier.time.value(values) >= to_beat:
+                return
+            candidate = self.evaluate(values)
+            frontier.learn(values, candidate.memory.peak, candidate.peak_point, self.offer(candidate))
+
+    def _descend(self, start: Candidate | None, cost: Callable[[Candidate], Any], lean: bool) -> None:
+        """Change one variable at a time, by true cost. In a small graph, single buffers decide the peak."""
+        if not start or start.values is None or sum(self.space.sizes) * len(start.plan.graph.nodes) > _DESCENT_WORK:
+            return
+        values, least, improved = start.values, cost(start), True
+        while improved:
+            improved = False
+            for variable, value in ((v, value) for v, size in enumerate(self.space.sizes) for value in range(size)):
+                if self.out_of_time() or (self.best if lean else self._is_close()):
+                    return
+                changed = values.copy()
+                changed[variable] = value
+                if (own := cost(candidate := self.evaluate(changed))) < least:
+                    self.offer(candidate, lean=lean)
+                    values, least, improved = changed, own, True
+
+    def _squeeze(self, frontier: Frontier) -> None:
+        """Look for ever leaner plans, until one fits."""
         for _ in range(3):
-            self._watch(sorted(watched))
-            prices = np.array([name in watched for name in self._points]) * _LEAN / self._scale / len(watched)
-            candidate = self.evaluate(self._solve(prices)[1])
-            if self.offer(candidate, lean=True) or self._peak_point(candidate) in watched:
+            candidate = self.evaluate(frontier.leanest())
+            if self.offer(candidate, lean=True) or candidate.peak_point in frontier.points:
                 break
-            watched.add(self._peak_point(candidate))
-
-    def _improve(self) -> bool:
-        """Aim at the budget once, and learn from the true peak. Returns whether another try could do better."""
-        limits = np.array([self.budget - slack for slack in self._slack.values()])
-        mixed = self._price_memory(limits)
-        if (values := self._splice(mixed, limits)) is None:
-            return False
-        if self.best and self.time.value(values) >= self.best.plan.step_time_us * (1 - _PRICED_OUT):
-            return False
-        candidate = self.evaluate(values)
-        fits, point = self.offer(candidate), self._peak_point(candidate)
-        if not fits and point not in self._points and len(self._points) < _MOST_POINTS:
-            self._watch([point])
-        modelled = {name: terms.value(values) for name, terms in self._points.items()}
-        if fits:  # the allowances may have been too large
-            self._slack = {
-                name: min(slack, candidate.memory.peak - modelled[name]) for name, slack in self._slack.items()
-            }
-        else:
-            point = point if point in modelled else max(modelled, key=modelled.__getitem__)
-            self._slack[point] = max(self._slack[point], candidate.memory.peak - modelled[point])
-        return True
-
-    def _price_memory(self, limits: Table) -> list[Assignment]:
-        """Column generation. Returns the plans that the best fractional mix is made of."""
-        unit = self.time.value(self._found[0]) or 1.0
-        columns: list[list[float]] = []
-        for _ in range(_MOST_PRICINGS):
-            columns += [
-                [terms.value(v) for terms in (self.time, *self._points.values())] for v in self._found[len(columns) :]
-            ]
-            times, used = np.array(columns)[:, 0] / unit, np.array(columns)[:, 1:].T / self.budget
-            # The last variable is memory over the limits, at a price that caps the multipliers.
-            mix = linprog(
-                np.r_[times, _LEAN * self.budget / self._scale / unit],
-                np.c_[used, -np.ones(len(limits))],
-                limits / self.budget,
-                [[*np.ones(len(times)), 0.0]],
-                [1.0],
-            )
-            mixed = [values for values, share in zip(self._found, mix.x[:-1], strict=True) if share > 1e-9]
-            prices = np.maximum(-mix.ineqlin.marginals, 0) * unit / self.budget
-            if self.out_of_time:
-                break
-            least, values = self._solve(prices)
-            reached = self.time.value(values) + prices @ [terms.value(values) for terms in self._points.values()]
-            if max(least, reached) - prices @ limits >= mix.fun * unit * (1 - _PRICED_OUT):
-                break
-        return mixed
-
-    def _splice(self, mixed: Sequence[Assignment], limits: Table) -> Assignment | None:
-        """The fastest plan within the limits that joins the start of one plan to the end of another."""
-        best, least = None, np.inf
-        pairs = [(a, b) for a in mixed for b in self._found if a is not b]
-        for _ in range(3):
-            before = least
-            for left, right in (*pairs, *((b, a) for a, b in pairs)):
-                times = self.time.along_splice(left, right)
-                for terms, limit in zip(self._points.values(), limits, strict=True):
-                    if times.min() < least:
-                        times[terms.along_splice(left, right) > limit + 0.5] = np.inf
-                if times[cut := int(np.argmin(times))] < least * (1 - 1e-9):
-                    best, least = np.r_[left[:cut], right[cut:]], times[cut]
-            if best is None or least == before or least <= self.bound * (1 + _GOOD_ENOUGH):
-                break
-            pairs = [(best, other) for other in self._found]
-        return best
+            frontier.watch([candidate.peak_point])
+        for share in _SQUEEZES:
+            assert self.leanest
+            if self.best or self.out_of_time():
+                return
+            target = share * self.leanest.memory.peak
+            if (values := frontier.propose(target, self.out_of_time)) is not None:
+                candidate = self.evaluate(values)
+                self.offer(candidate, lean=True)
+                frontier.learn(values, candidate.memory.peak, candidate.peak_point, candidate.memory.peak <= target)

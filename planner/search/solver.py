@@ -9,8 +9,8 @@ from planner.search.elimination import Elimination
 from planner.search.ordering import elimination_order
 from planner.search.terms import Assignment, Term, Terms, without
 
-_MOST_WORK, _MOST_ENTRIES = 2e9, 4e7
-"""Of one solve: about two seconds, and 320 MB."""
+_MOST_WORK, _MOST_ENTRIES = 4e8, 4e7
+"""Of one solve: about a second, and 320 MB."""
 _STEP_WORK = 4e6
 _IMPROVEMENTS = 3
 
@@ -22,9 +22,9 @@ class Solver:
         self._limit = max(_STEP_WORK, 4.0 * max(sizes, default=1) ** 3)
         self._order, self.cut = elimination_order(sizes, scopes, switches, self._limit)
         self._objectives: Sequence[Terms] = ()
+        self._fixed: Mapping[int, int] = {}
 
-    def load(self, objectives: Sequence[Terms], fixed: Mapping[int, int]) -> None:
-        """Set what is minimised, with some variables held at a value."""
+    def _load(self, objectives: Sequence[Terms], fixed: Mapping[int, int]) -> None:
         self._objectives, self._fixed = list(objectives), fixed
         while True:
             self._free = [variable for variable in self.cut if variable not in fixed]
@@ -45,11 +45,15 @@ class Solver:
         terms = [without(objective.terms, {**cut, **self._fixed}) for objective in self._objectives]
         return Elimination(self._sizes, terms, self._order)
 
-    def solve(self, weights: Sequence[float]) -> tuple[float, Assignment]:
+    def solve(
+        self, objectives: Sequence[Terms], weights: Sequence[float], fixed: Mapping[int, int]
+    ) -> tuple[float, Assignment]:
         """A lower bound on the weighted sum, and values that reach it if nothing is cut.
 
         Otherwise the cut variables and the rest take turns at their best values.
         """
+        if (objectives, fixed) != (self._objectives, self._fixed):
+            self._load(objectives, fixed)
         bound, values = self._relaxed.solve(weights)
         values[list(self._fixed)] = list(self._fixed.values())
         previous = None

@@ -23,6 +23,9 @@ from rules.sizes import counted, elements
 from rules.strategy import Layout, lay_out, strategies
 from rules.tensor_type import ITEMSIZE, TensorType
 
+_SMALL = 1 / 16
+"""The share of the graph's largest tensor up to which a shared input or constant is held whole."""
+
 
 class Port(NamedTuple):
     """The placement that a variable gives to a tensor."""
@@ -32,7 +35,7 @@ class Port(NamedTuple):
 
 
 @dataclass(eq=False)
-class Options:
+class Choices:
     """The values of an op's variable. Equal ops share one."""
 
     op: BoundOp
@@ -54,7 +57,7 @@ class Space:
         self.sizes: list[int] = []
         """Of each variable. They are numbered in execution order, so that two plans can be spliced."""
         self.variable: dict[Node, int] = {}
-        self.options: dict[Node, Options] = {}
+        self.options: dict[Node, Choices] = {}
         self.held: dict[Tensor, Port] = {}
         self.shared: dict[Tensor, Port] = {}
         """The copy that a tensor's readers start from."""
@@ -65,8 +68,10 @@ class Space:
         """The switch of the op's block."""
         self.replayed = {node for block in blocks for node in trainer.replayed(block)} if trainer else set()
         self.saved = {node: trainer.saved(node) for node in trainer.paths} if trainer else {}
+        self.seeded = set(trainer.seeds if trainer else ())
         self._outputs = set(graph.outputs)
-        self._options: dict[Hashable, Options] = {}
+        self._small = _SMALL * max((_size([tensor]) for tensor in graph.tensors.values()), default=0)
+        self._options: dict[Hashable, Choices] = {}
         self._holdings = cache(self._list_holdings)
         self._copies = cache(self._list_copies)
 
@@ -99,6 +104,11 @@ class Space:
         options = self.options[tensor.producer]
         return Port(self.variable[tensor.producer], options.seeds[tensor.producer.outputs.index(tensor)])
 
+    def seed(self, output: Tensor) -> Port:
+        """An output's gradient arrives as the output is held."""
+        variable, column = self.held[output]
+        return Port(variable, self.tables.column(placement.pending(()) for placement in column.placements))
+
     def parts(self, tensor: Tensor) -> int:
         return self.trainer.parts[tensor] if self.trainer else 0
 
@@ -115,7 +125,7 @@ class Space:
         readers, summed = self.graph.readers[tensor], self.parts(tensor) > 1
         several = len(readers) > 1 or summed
         is_given = tensor.role == "input" or not (tensor.from_input or tensor.from_parameter)
-        if is_given and several and not (tensor.pin and tensor.type.is_float):
+        if is_given and several and _size([tensor]) <= self._small:
             # Slicing it is free, and a choice here would tie its readers, often all layers, together.
             whole = tensor.pin.placement if tensor.pin else Placement.replicated(tensor.type.rank)
             self.held[tensor] = self._port(self.tables.column([whole]))
@@ -162,7 +172,7 @@ class Space:
         copies, sums = zip(*pairs, strict=True)
         return self.tables.column(copies), self.tables.column(sums)
 
-    def _options_of(self, node: Node, passes: tuple[tuple[int, ...], ...]) -> Options:
+    def _options_of(self, node: Node, passes: tuple[tuple[int, ...], ...]) -> Choices:
         gradient_op = self.trainer.gradient_op(node) if self.trainer and node in self.trainer.paths else None
         key = (node.op, gradient_op, passes)
         if key in self._options:
@@ -178,7 +188,7 @@ class Space:
         def columns(rows: Iterable[Sequence[Placement]]) -> list[Column]:
             return list(map(self.tables.column, zip(*rows, strict=True)))
 
-        self._options[key] = Options(
+        self._options[key] = Choices(
             node.op,
             gradient_op,
             layouts,
@@ -193,11 +203,12 @@ class Space:
         return self._options[key]
 
 
+def _size(tensors: Iterable[Tensor]) -> int:
+    return sum(elements(tensor.type.shape) * ITEMSIZE[tensor.type.dtype] for tensor in tensors)
+
+
 def _useful_passes(graph: Graph) -> dict[Node, tuple[tuple[int, ...], ...]]:
     """The groups of inputs that can arrive pending, where passing them on could make the reduction cheaper."""
-
-    def size(tensors: Iterable[Tensor]) -> int:
-        return sum(elements(tensor.type.shape) * ITEMSIZE[tensor.type.dtype] for tensor in tensors)
 
     @cache
     def reduces(op: BoundOp) -> bool:
@@ -216,7 +227,7 @@ def _useful_passes(graph: Graph) -> dict[Node, tuple[tuple[int, ...], ...]]:
     useful = {}
     for node in reversed(graph.nodes):
         onward = not gains.isdisjoint(node.outputs)
-        groups = [g for g in possible[node] if onward or size(node.outputs) < size(node.inputs[i] for i in g)]
+        groups = [g for g in possible[node] if onward or _size(node.outputs) < _size(node.inputs[i] for i in g)]
         if groups:
             useful[node] = tuple(groups)
             gains.update(node.inputs[i] for group in groups for i in group)

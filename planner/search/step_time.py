@@ -7,7 +7,7 @@ import numpy as np
 
 from planner.model.graph import Node, Tensor
 from planner.plan.memory import shares_memory
-from planner.search.space import Options, Port, Space
+from planner.search.space import Choices, Port, Space
 from planner.search.tables import Column
 from planner.search.terms import Table, Terms
 from rules.binding import BoundOp
@@ -17,26 +17,34 @@ _FORBIDDEN_US = 1e9
 
 
 class StepTime(Terms):
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, blend: float = 1.0) -> None:
+        """`blend` of the time with all overlap that the cluster has, and the rest of the communication alone."""
         super().__init__(space.sizes)
-        self._space, prices = space, space.prices
+        self._space, self._hidden, prices = space, blend * space.prices.cluster.overlap, space.prices
+        self.least_compute = 0.0
+        """Of the forward and gradient ops, each split as well as it can be."""
         self.scopes: list[tuple[int, ...]] = []
         """Those that memory terms may have, besides the terms' own."""
 
         @cache
-        def running(options: Options, backward: bool) -> Table:
+        def running(options: Choices, backward: bool) -> Table:
             op, layouts = (options.gradient_op, options.gradient_layouts) if backward else (options.op, options.layouts)
             assert op
-            return np.array([prices.op_time_us(op, layout) for layout in layouts])
+            return np.array([blend * prices.op_time_us(op, layout) for layout in layouts])
 
         @cache
         def elementwise(op: BoundOp, column: Column) -> Table:
-            return np.array([prices.op_time_us(op, prices.elementwise_layout(op, each)) for each in column.placements])
+            layouts = (prices.elementwise_layout(op, placement) for placement in column.placements)
+            return np.array([blend * prices.op_time_us(op, layout) for layout in layouts])
 
+        quickest = cache(
+            lambda each: running(each, False).min() + (running(each, True).min() if each.gradient_op else 0)
+        )
         self._in_place = cache(self._only_as_held)
         for node, options in space.options.items():
             scope = (space.variable[node],)
             self.add(scope, running(options, False))
+            self.least_compute += quickest(options)
             if node in space.replayed:
                 self.add(scope, running(options, False), {space.recompute[node]: 1})
             if options.gradient_op:
@@ -59,7 +67,7 @@ class StepTime(Terms):
         """It is paid once, and again under each of the conditions in `repeats`."""
         if source != target:
             table = self._space.tables.time(tensor.type, source.column, target.column)
-            weight = 1 - self._space.prices.cluster.overlap * tensor.is_weight
+            weight = 1 - self._hidden * tensor.is_weight
             for when in (None, *repeats):
                 self.add((source.variable, target.variable), table, when, weight)
 
@@ -102,4 +110,6 @@ class StepTime(Terms):
         for node, slot in space.graph.readers[tensor]:
             if column := space.options[node].gradients.get(slot):
                 self._reshard(tensor, Port(space.variable[node], column), meeting)
+        if tensor in space.seeded:
+            self._reshard(tensor, space.seed(tensor), meeting)
         self._reshard(tensor, meeting, wanted)

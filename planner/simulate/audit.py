@@ -1,7 +1,7 @@
 """The checks that need no data: each op's inputs exist as it reads them, and the plan's figures add up."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from planner.cost.moves import LOCAL
 from planner.model.graph import Notice, Tensor
@@ -25,43 +25,74 @@ def step_failure(plan: Plan, reshard: Reshard, index: int, cause: object, code: 
 
 def audit(plan: Plan) -> Iterator[Finding]:
     yield from _availability(plan)
+    yield from _additions(plan)
     for reshard in plan.reshards:
         yield from _route(plan, reshard)
     yield from ((2 * len(plan.graph.nodes) + 1, notice) for notice in _promises(plan))
 
 
 def _availability(plan: Plan) -> Iterator[Finding]:
+    """How a tensor is held lasts. Any other copy ends with the last consumer of its reshard."""
     graph, mesh = plan.graph, plan.graph.mesh
-    exists: defaultdict[Tensor, set[Placement]] = defaultdict(set, {t: {plan.held[t]} for t in graph.sources})
+    end, position_of = len(graph.nodes), {node: position for position, node in enumerate(graph.nodes)}
+    lives_until: defaultdict[Tensor, dict[Placement, int]] = defaultdict(dict)
+    lives_until.update({tensor: {plan.held[tensor]: end} for tensor in graph.sources})
     before: defaultdict[int, list[Reshard]] = defaultdict(list)
     for reshard in plan.reshards:
         before[reshard.position].append(reshard)
 
     def need(tick: int, tensor: Tensor, placement: Placement, subject: str, where: str) -> Iterator[Finding]:
-        if placement not in exists[tensor]:
-            have = " and ".join(sorted(each.describe(mesh) for each in exists[tensor])) or "not written yet"
-            message = (
-                f"{subject} {tensor.name!r} as {placement.describe(mesh)}, but it is {have}, and no reshard makes that."
-            )
-            yield tick, Notice("missing_reshard", message, where)
+        alive = [each for each, last in lives_until[tensor].items() if last >= tick // 2]
+        if placement not in alive:
+            have = " and ".join(each.describe(mesh) for each in alive) or "not written yet"
+            wanted = f"{subject} {tensor.name!r} as {placement.describe(mesh)}"
+            yield tick, Notice("missing_reshard", f"{wanted}, but it is {have}, and no reshard makes that.", where)
 
     for position, node in enumerate([*graph.nodes, None]):
         for reshard in before[position]:
-            yield from need(2 * position, reshard.tensor, reshard.source, "A reshard starts from", reshard.tensor.name)
-            exists[reshard.tensor].add(reshard.target)
+            tensor, target = reshard.tensor, reshard.target
+            yield from need(2 * position, tensor, reshard.source, "A reshard starts from", tensor.name)
+            last = (
+                end
+                if target == plan.held[tensor]
+                else max(map(position_of.__getitem__, reshard.consumers), default=end)
+            )
+            lives_until[tensor][target] = max(last, lives_until[tensor].get(target, 0))
         for tensor in graph.nodes[position - 1].outputs if position else ():
             yield from need(2 * position, tensor, plan.held[tensor], "The plan holds", tensor.name)
         if node:
+            layout = plan.layouts[node]
             for slot, tensor in node.reads:
-                yield from need(
-                    2 * position + 1,
-                    tensor,
-                    plan.layouts[node].inputs[slot],
-                    f"Op {node.name!r} reads",
-                    node.name,
-                )
-            for tensor, placement in zip(node.outputs, plan.layouts[node].outputs, strict=True):
-                exists[tensor].add(placement)
+                yield from need(2 * position + 1, tensor, layout.inputs[slot], f"Op {node.name!r} reads", node.name)
+            for tensor, placement in zip(node.outputs, layout.outputs, strict=True):
+                lives_until[tensor][placement] = end
+
+
+def _additions(plan: Plan) -> Iterator[Finding]:
+    """What training added must belong to what it names: running it shows only that it is split rightly."""
+    graph = plan.graph
+
+    def originals(tensors: Iterable[Tensor]) -> list[str]:
+        return [tensor.name.removesuffix("@RE") for tensor in tensors]
+
+    for position, node in enumerate(graph.nodes):
+        right, forward, gradient = True, node.forward, node.op.gradient
+        if forward:
+            kept = gradient.kept if gradient else len(node.inputs)
+            read = originals(forward.inputs[:kept])
+            read += [
+                f"{tensor.name}@GRAD" for i, tensor in enumerate(forward.outputs) if gradient and i in gradient.seeded
+            ]
+            same_op = node.op.op_type.name == forward.type and repr(node.op.attrs) == repr(forward.op.attrs)
+            right = same_op and originals(node.inputs) == read
+        elif node.phase == "update":
+            right = originals(node.inputs) == [node.origin, f"{node.origin}@GRAD"]
+        if not right:
+            message = f"Op {node.name!r} does not have the type, attributes and inputs that {node.origin!r} calls for."
+            yield 2 * position + 1, Notice("wrong_op", message, node.name)
+    for seed in graph.sources:
+        if seed.gradient_of and seed.value not in (None, 1):
+            yield 0, Notice("wrong_gradient", f"The loss's own gradient {seed.name!r} is not 1.", seed.name)
 
 
 def _route(plan: Plan, reshard: Reshard) -> Iterator[Finding]:

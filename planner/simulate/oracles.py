@@ -7,9 +7,11 @@ import numpy as np
 
 from planner.model.graph import Graph, Notice, Tensor
 from planner.simulate.devices import difference, magnitude
-from planner.simulate.reference import execute
+from planner.simulate.reference import execute, run_whole
 from rules.arrays import Array, xp
-from rules.tensor_type import ITEMSIZE
+from rules.binding import bind_op
+from rules.errors import PlannerError
+from rules.tensor_type import ITEMSIZE, TensorType
 
 
 def check_gradients(graph: Graph, values: Mapping[Tensor, Array]) -> Iterator[Notice]:
@@ -35,6 +37,21 @@ def check_gradients(graph: Graph, values: Mapping[Tensor, Array]) -> Iterator[No
         found = values[gradient] if gradient and gradient.gradient_of else np.zeros_like(right)
         if fault := difference(found, right, scale):
             yield Notice("wrong_gradient", f"The gradient of {tensor.name!r} {fault}.", tensor.name)
+
+
+def check_expansions(graph: Graph, values: Mapping[Tensor, Array]) -> Iterator[Notice]:
+    """Hold the results of each op that the planner replaced with several against the op's own kernel."""
+    for op in graph.expanded:
+        if not graph.tensors.keys() >= set(op.inputs):
+            raise PlannerError(
+                "bad_plan", f"the expanded op {op.name!r} reads a tensor that is not listed.", "expanded"
+            )
+        arrays = [values[graph.tensors[name]] for name in op.inputs]
+        types = [TensorType(x.shape, graph.tensors[name].type.dtype) for name, x in zip(op.inputs, arrays, strict=True)]
+        results = run_whole(bind_op(op.type, types, op.attrs or {}, graph.spec.dims), arrays, 0)
+        for name, right in zip(op.outputs, results, strict=False):
+            if name in graph.tensors and (fault := difference(values[graph.tensors[name]], right, 1.0)):
+                yield Notice("wrong_op", f"The ops that stand for {op.name!r} are wrong: {name!r} {fault}.", name)
 
 
 def check_outputs(graph: Graph, values: Mapping[Tensor, Array], expected: Mapping[str, Array]) -> Iterator[Notice]:

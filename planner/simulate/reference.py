@@ -7,7 +7,7 @@ import numpy as np
 
 from planner.model.build import build
 from planner.model.graph import Graph, Node, Tensor
-from planner.model.reduction import graph_spec, is_plan
+from planner.model.reading import graph_spec, is_plan
 from planner.plan.reading import read_plan
 from planner.simulate.values import Sources, key_of
 from rules.arrays import Array, Box, Shard, storage, xp

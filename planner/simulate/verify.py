@@ -9,8 +9,9 @@ from planner.model.graph import Graph, Notice
 from planner.plan.plan import Plan
 from planner.plan.reading import read_plan
 from planner.simulate.audit import audit
-from planner.simulate.oracles import check_gradients, check_outputs
-from planner.simulate.simulation import Simulation
+from planner.simulate.conformance import unproven
+from planner.simulate.oracles import check_expansions, check_gradients, check_outputs
+from planner.simulate.simulation import KERNEL_ERRORS, Simulation
 from planner.simulate.verdict import Verdict
 from rules.arrays import Array
 from rules.errors import PlannerError
@@ -20,13 +21,14 @@ _MOST_ELEMENTS, _MOST_FLOPS, _MOST_KERNEL_CALLS = 10**8, 5 * 10**10, 200_000
 """Beyond any of these a plan is checked at reduced sizes."""
 _MOST_ELEMENTS_WITH_MODEL = 5 * 10**9
 _MOST_DEVICES = 64
-_STAND_INS = ((7, 5, 11), (7,), (8,), (4,))
+_STAND_INS = ((7, 5, 11), (7,), (8,), (4,), (3, 67), (67,), (64,), (224,))
 """For sizes that are not known: first different ones that divide by nothing, then easier ones."""
 
 
 def verify(document: Document, original: Original | None = None) -> Verdict:
     plan, verdict = read_plan(document), Verdict()
     findings = list(audit(plan))
+    verdict.unchecked += unproven(plan)
     plan = with_known_sizes(document, plan, verdict)
     graph = plan.graph
     size = sum(elements(tensor.type.shape) for tensor in graph.tensors.values())
@@ -48,6 +50,8 @@ def verify(document: Document, original: Original | None = None) -> Verdict:
         verdict.notes.append(
             f"The plan is too large to run whole, so its {simulation.at_reduced_size():,} distinct op strategies and"
             " reshards were checked at reduced sizes that keep divisibility and unevenness."
+            + " The gradient as a whole was not compared."
+            * any(node.op.gradient for node in graph.nodes)
         )
     if sampled:
         verdict.notes.append(
@@ -63,7 +67,10 @@ def _run_whole(simulation: Simulation, original: Original | None, verdict: Verdi
     graph = simulation.plan.graph
     gradients = {t for t in graph.tensors.values() if t.gradient_of and t.gradient_of.role == "parameter"}
     inputs = [tensor for tensor in graph.sources if tensor.role == "input" and not tensor.origin]
-    keep = {*graph.outputs, *gradients, *(graph.sources if gradients else inputs)}
+    expanded = {
+        graph.tensors[name] for op in graph.expanded for name in op.inputs + op.outputs if name in graph.tensors
+    }
+    keep = {*graph.outputs, *expanded, *gradients, *(graph.sources if gradients else inputs)}
     values = simulation.at_full_size(weights_of(graph, original) if original else {}, keep)
     failures: list[Notice] = []
     if not simulation.exact:
@@ -73,9 +80,14 @@ def _run_whole(simulation: Simulation, original: Original | None, verdict: Verdi
         message = f"Some values were undefined or had to be made up, so {what} were not compared."
         verdict.unchecked += [Notice("made_up_values", message, "plan")] * bool(what)
         return failures
+    failures += check_expansions(graph, values)
     if gradients:
-        failures += check_gradients(graph, values)
-        verdict.notes.append("Compared each parameter's gradient with automatic differentiation of the forward pass.")
+        try:
+            failures += check_gradients(graph, values)
+            verdict.notes.append("Compared the gradients with automatic differentiation of the whole forward pass.")
+        except KERNEL_ERRORS as error:
+            message = f"A kernel cannot be differentiated ({error}). Write it with `autograd.numpy`."
+            verdict.unchecked.append(Notice("kernel_error", message, "plan"))
     if original:
         failures += check_outputs(graph, values, original.run({tensor.name: values[tensor] for tensor in inputs}))
         verdict.notes.append("Used the model file's weights, and compared the outputs with its own.")

@@ -2,7 +2,7 @@
 
 import math
 from functools import reduce
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -186,50 +186,3 @@ def _label_smooth(label: Array, *, shard: Shard, epsilon: float = 0.0) -> Array:
 @op("label_smooth", _label_smooth)
 def label_smooth(label: TensorType) -> Signature:
     return bind("... c! -> ... c!", label, affine=True)
-
-
-DropoutMode = Literal["downgrade_in_infer", "upscale_in_train"]
-
-
-def dropout(
-    x: Array, *, shard: Shard, p: float = 0.5, is_test: bool = False, mode: DropoutMode = "downgrade_in_infer"
-) -> Array:
-    if is_test:
-        return x if mode == "upscale_in_train" else x * (1 - p)
-    kept = x * (shard.uniform() >= p)
-    return kept / (1 - p) if mode == "upscale_in_train" and p < 1 else kept
-
-
-def _dropout_add(
-    x: Array,
-    y: Array,
-    *,
-    shard: Shard,
-    p: float = 0.5,
-    is_test: bool = False,
-    mode: DropoutMode = "upscale_in_train",
-) -> Array:
-    return dropout(x, shard=shard, p=p, is_test=is_test, mode=mode) + y
-
-
-def _poisson(x: Array, *, shard: Shard) -> Array:
-    from scipy.stats import poisson
-
-    return poisson.ppf(shard.uniform(), x)
-
-
-register("dropout", unary(affine=True), dropout)
-register("fused_dropout_add", binary(affine=True), _dropout_add)
-register("bernoulli", unary(differentiable=False), lambda x, *, shard: shard.uniform() < x)
-register("poisson", unary(differentiable=False), _poisson)
-
-
-def _adamw(parameter: Array, gradient: Array, *, learning_rate: float = 1e-3, weight_decay: float = 0.01) -> Array:
-    """The first step, when both moments are zero."""
-    return parameter - learning_rate * (gradient / (xp.abs(gradient) + 1e-8) + weight_decay * parameter)
-
-
-@op("adamw", _adamw)
-@op("sgd", lambda parameter, gradient, *, learning_rate=1e-3: parameter - learning_rate * gradient)
-def update(parameter: TensorType, gradient: TensorType) -> Signature:
-    return pointwise(parameter, gradient, differentiable=False)

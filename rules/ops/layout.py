@@ -30,13 +30,15 @@ def resized(x: TensorType, *outputs: Mapping[int, Size | None], **traits: Any) -
 
 
 def _length(size: Size, start: Size, end: Size, step: int) -> Size:
-    """Of `range(size)[start:end:step]`. A symbolic bound is taken to lie inside the dim."""
+    """Of `range(size)[start:end:step]`. A symbolic bound is taken to lie inside the dim, if its sign is plain."""
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
         return len(range(size)[start:end:step])
 
     def position(bound: Size) -> Size:
         if not isinstance(bound, int):
-            return size + bound if str(bound).startswith("-") else bound
+            if all(coefficient < 0 for _, coefficient in bound.terms):
+                return size + bound
+            return UNKNOWN if any(names and coefficient < 0 for names, coefficient in bound.terms) else bound
         if isinstance(size, int):
             return slice(bound, None, step).indices(size)[0]
         if abs(bound) >= _TO_THE_END:

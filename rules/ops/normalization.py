@@ -118,6 +118,10 @@ def _per_channel(
     return bind(notation, x, *weights, dtypes=[x.dtype], sizes=sizes)
 
 
+def uses_given_statistics(is_test: bool, use_global_stats: bool, trainable_statistics: bool) -> bool:
+    return use_global_stats or (is_test and not trainable_statistics)
+
+
 def _batch_norm(
     x: Array,
     mean: Array,
@@ -131,7 +135,7 @@ def _batch_norm(
     trainable_statistics: bool = False,
 ) -> Array:
     channel = channel_dim(data_format, x.ndim)
-    if is_test or use_global_stats:
+    if uses_given_statistics(is_test, use_global_stats, trainable_statistics):
         x = (x - along(mean, channel, x.ndim)) / xp.sqrt(along(variance, channel, x.ndim) + epsilon)
     else:
         x = _standardised(x, [dim for dim in range(x.ndim) if dim != channel], epsilon)
@@ -148,10 +152,12 @@ def batch_norm(
     *,
     is_test: bool,
     use_global_stats: bool = False,
+    trainable_statistics: bool = False,
     data_format: DataFormat = "NCHW",
 ) -> Signature:
     channel = channel_dim(data_format, x.rank)
-    pooled = [] if is_test or use_global_stats else [dim for dim in range(x.rank) if dim != channel]
+    given = uses_given_statistics(is_test, use_global_stats, trainable_statistics)
+    pooled = [] if given else [dim for dim in range(x.rank) if dim != channel]
     return _per_channel(x, [mean, variance, scale, bias], names(x.rank, pooled), channel)
 
 

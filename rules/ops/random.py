@@ -1,11 +1,14 @@
-"""Random tensors. An element depends on the op's key and its own global index, so any dim may be split."""
+"""Random ops. An element depends on the op's key and its own global index, so any dim may be split."""
+
+from typing import Literal
 
 import numpy as np
 
 from rules.arrays import Array, Shard
 from rules.attributes import Dtype, Extents
 from rules.ops.creation import full
-from rules.registry import op
+from rules.ops.elementwise import binary, unary
+from rules.registry import op, register
 from rules.signature import Signature
 
 
@@ -19,3 +22,39 @@ def _gaussian(*, shard: Shard, mean: float = 0.0, std: float = 1.0) -> Array:
 @op("gaussian", _gaussian)
 def drawn(*, shape: Extents, dtype: Dtype = "float32") -> Signature:
     return full(shape=shape, dtype=dtype)
+
+
+DropoutMode = Literal["downgrade_in_infer", "upscale_in_train"]
+
+
+def dropout(
+    x: Array, *, shard: Shard, p: float = 0.5, is_test: bool = False, mode: DropoutMode = "downgrade_in_infer"
+) -> Array:
+    if is_test:
+        return x if mode == "upscale_in_train" else x * (1 - p)
+    kept = x * (shard.uniform() >= p)
+    return kept / (1 - p) if mode == "upscale_in_train" and p < 1 else kept
+
+
+def _dropout_add(
+    x: Array,
+    y: Array,
+    *,
+    shard: Shard,
+    p: float = 0.5,
+    is_test: bool = False,
+    mode: DropoutMode = "upscale_in_train",
+) -> Array:
+    return dropout(x, shard=shard, p=p, is_test=is_test, mode=mode) + y
+
+
+def _poisson(x: Array, *, shard: Shard) -> Array:
+    from scipy.stats import poisson
+
+    return poisson.ppf(shard.uniform(), x)
+
+
+register("dropout", unary(affine=True), dropout)
+register("fused_dropout_add", binary(affine=True), _dropout_add)
+register("bernoulli", unary(differentiable=False), lambda x, *, shard: shard.uniform() < x)
+register("poisson", unary(differentiable=False), _poisson)

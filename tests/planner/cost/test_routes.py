@@ -9,7 +9,6 @@ from planner.search.tables import Tables
 from planner.simulate.devices import Devices
 from planner.simulate.steps import Change, check_step
 from rules.mesh import Mesh
-from rules.placement import REDUCTIONS
 from rules.tensor_type import TensorType
 from tests.helpers import placements
 
@@ -34,7 +33,7 @@ def assert_delivers(prices, tensor, source, target):
 
 
 @settings(max_examples=300)
-@given(journeys([1, 2, 5, 7, 12, 24], (1, 3), REDUCTIONS[:5]))
+@given(journeys([1, 2, 5, 7, 12, 24], (1, 3), ("sum", "avg", "max", "min", "prod")))
 def test_a_route_delivers_the_right_data(journey):
     assert_delivers(*journey[:4])
 

@@ -118,7 +118,44 @@ def test_the_expanded_loss_works_on_split_classes(soft):
     assert held(plan)["p"] == [-1, 0]
 
 
-def test_batch_norm_in_training_reduces_only_its_statistics():
+@pytest.mark.parametrize("attrs", [{"is_test": False}, {"is_test": True, "trainable_statistics": True}])
+def test_batch_norm_in_training_reduces_only_its_statistics(attrs):
     tensors = [tensor("x", [5, 3, 4], [0, -1, -1]), *(parameter(name, [3]) for name in "mvsb")]
-    plan = verified(planner.propagate(graph([2], tensors, [op("batch_norm", "x m v s b", "y", is_test=False)])))
+    plan = verified(planner.propagate(graph([2], tensors, [op("batch_norm", "x m v s b", "y", **attrs)])))
     assert [step[1:] for step in collectives(plan)] == [("all_reduce", [0], 12)] * 2
+
+
+def test_a_pending_integer_sum_is_finished_before_it_changes_dtype():
+    tensors = [tensor("a", [64, 4], [-1, -1], partial=[0], dtype="uint8"), tensor("b", [64, 4])]
+    plan = verified(planner.propagate(graph([2], tensors, [op("multiply", "a b", "c"), op("sum", "c", "y")])))
+    assert [name for name, *_ in collectives(plan)] == ["a"]
+
+
+@pytest.mark.parametrize(("start", "size"), [("-n", "n"), ("n", "-1*n+16"), ("16-n", -1)])
+def test_a_symbolic_slice(start, size):
+    plan = planner.propagate(
+        graph([2], [tensor("x", [16])], [op("slice", "x", "y", axes=[0], starts=[start], ends=[16])])
+    )
+    assert plan["tensors"][-1]["shape"] == [size]
+
+
+def test_a_training_flag_without_train_is_warned_of():
+    plan = planner.propagate(graph([2], [tensor("x", [4])], [op("relu", "x", "y")]), recompute="full")
+    assert [warning["where"] for warning in plan["warnings"]] == ["recompute"]
+
+
+@pytest.mark.parametrize("command", [planner.propagate, planner.auto])
+def test_an_outputs_gradient_arrives_as_the_output_is_held(command):
+    tensors = [tensor("x", [8, 8], [-1, 0]), parameter("w", [8, 8], [0, -1]), tensor("y", dims_mapping=[0, -1])]
+    plan = verified(command(graph([2], tensors, [op("matmul", "x w", "y")]), train=True))
+    assert held(plan)["y@GRAD"] == [0, -1]
+
+
+def test_a_plans_pins_follow_their_mesh_dims_to_a_new_mesh():
+    plan = planner.propagate(graph([1], [tensor("x", [8, 8])], [op("relu", "x", "y")]), mesh="a=2,b=4", pin="x=a,?")
+    assert held(planner.propagate(plan, mesh="b=4,a=2"))["x"] == [1, -1]
+
+
+def test_a_plan_that_does_not_fit_the_device_is_warned_of():
+    plan = planner.propagate(graph([2], [tensor("x", [2**20, 2**20])], [op("relu", "x", "y")]))
+    assert [warning["code"] for warning in plan["warnings"]] == ["out_of_memory"]

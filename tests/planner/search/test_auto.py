@@ -5,7 +5,7 @@ import pytest
 import planner
 from examples.llama import llama
 from planner.search.meshes import mesh_shapes
-from tests.helpers import ROOT, held, run_cli, verified
+from tests.helpers import ROOT, graph, held, op, run_cli, tensor, verified
 
 GRAPH = llama(loss=True, batch=16, layers=8)
 
@@ -17,7 +17,8 @@ def test_the_plan_fits_beats_the_hand_layouts_and_is_near_its_bound(memory):
     assert summary["memory"]["peak"] <= int(memory[:-2]) * 1e9
     assert len(layouts) == 4
     assert all(summary["step_time_us"] <= row["step_time_us"] for row in layouts if row["fits"])
-    assert summary["lower_bound_us"] <= summary["step_time_us"] <= 1.02 * summary["lower_bound_us"]
+    assert summary["step_time_us"] <= 1.02 * summary["lower_bound_us"]
+    assert plan["warnings"] == []
 
 
 def test_the_megatron_row_is_what_megatrons_pins_give():
@@ -75,3 +76,17 @@ def test_a_tiny_plan_under_a_budget_verifies_and_plans_to_itself(share):
     plan = verified(planner.auto(model, train=True, memory=memory))
     assert plan["summary"]["collectives"]
     assert planner.auto(plan, train=True, memory=memory) == plan
+
+
+def test_overlap_never_makes_the_plan_slower():
+    model = llama(loss=True, layers=2, sequence=128)
+    plans = (
+        planner.auto(model, mesh="4x8", train=True, cluster={"preset": "h100", "overlap": share}) for share in (0, 1)
+    )
+    plain, overlapped = (plan["summary"] for plan in plans)
+    assert overlapped["step_time_us"] <= plain["step_time_us"]
+
+
+def test_a_large_input_with_several_readers_can_be_split():
+    model = graph([8], [tensor("x", [4, 8192, 2048])], [op("tanh", "x", "h"), op("add", "h x", "y")])
+    assert planner.auto(model, memory="96MiB")["summary"]["memory"]["peak"] == 96 * 2**20

@@ -13,7 +13,7 @@ from scipy.sparse import coo_array
 import planner
 from examples.llama import llama
 from planner.model.options import SearchOptions
-from planner.model.reduction import graph_spec
+from planner.model.reading import graph_spec
 from planner.pipeline import prepare
 from planner.plan.writing import to_document
 from planner.search import solver
@@ -56,7 +56,7 @@ def test_it_equals_brute_force_and_bounds_it_under_a_budget(model, train, tightn
     budget = int(least + tightness * (min(plans)[1] - least))
     tight = searched(model, train=train, memory=budget)
     assert tight.bound <= min(time for time, peak in plans if peak <= budget) * (1 + 1e-9)
-    assert not tight.best or tight.best.memory.peak <= budget
+    assert tight.best.memory.peak <= budget
 
 
 def highs(sizes, terms):

@@ -124,7 +124,7 @@ def test_a_backward_pass_that_is_not_the_gradient():
     model = graph([2], [parameter("w", [4], [0])], [op("scale", "w", "y", scale=2.0)])
     plan = verified(planner.propagate(model, train=True))
     plan["ops"][1]["attrs"]["scale"] = 3.0
-    assert [each["code"] for each in planner.verify(plan)["failures"]] == ["wrong_gradient"]
+    assert [each["code"] for each in planner.verify(plan)["failures"]] == ["wrong_op", "wrong_gradient"]
 
 
 def test_a_graphs_own_op_is_planned_and_reported_as_unchecked():
@@ -160,3 +160,36 @@ def test_a_size_that_depends_on_the_data():
 def test_a_large_plan_is_checked_at_reduced_sizes():
     plan = planner.propagate(llama("70b", "megatron", batch=64, loss=True, layers=2), mesh="dp=64,tp=8", train=True)
     assert "reduced sizes" in planner.verify(verified(plan))["notes"][0]
+
+
+def test_a_copy_read_after_its_last_consumer(failures):
+    ops = [op("softmax", "x", "a"), op("cumsum", "x", "b"), op("cumsum", "x", "c", axis=0)]
+    plan = planner.propagate(graph([2, 2], [tensor("x", [4, 4], [0, 1])], ops))
+    assert failures(plan) == []
+    del plan["reshards"][0]["consumers"][1:]
+    assert failures(plan)[0] == ("missing_reshard", "cumsum@b")
+
+
+def test_a_layout_that_passes_only_on_the_stand_ins_is_not_counted_as_checked():
+    plan = planner.propagate(graph([2], [tensor("x", [20000, 20000], [0, -1])], [op("relu", "x", "y")]))
+    plan["ops"][0].update(type="triu", attrs={"diagonal": 64})
+    assert [each["code"] for each in planner.verify(plan)["unchecked"]] == ["outside_signature"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"type": "subtract', '"type": "add'), ('"value": 1.0', '"value": 0.0'), ('["w", "w@GRAD"]', '["w", "u@GRAD"]')],
+)
+def test_what_the_planner_added_is_not_trusted(old, new):
+    tensors = [parameter("w", [4, 6], [-1, 0]), parameter("u", [4, 6]), tensor("label", [4], dtype="int64")]
+    ops = [
+        op("multiply", "w u", "x"),
+        op("cross_entropy_with_softmax", "x label", "p each"),
+        op("mean", "each", "loss"),
+    ]
+    plan = verified(planner.propagate(graph([2], tensors, ops, outputs=["loss"]), train=True))
+    assert not planner.verify(edited(plan, old, new))["ok"]
+
+
+def test_an_unknown_size_that_has_to_be_large():
+    verified(planner.propagate(graph([2], [tensor("x", [4, "n"], [0, -1])], [op("topk", "x", "v i", k=16)])))

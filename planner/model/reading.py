@@ -4,18 +4,28 @@ from typing import Any
 
 from planner.model.documents import Document
 from planner.model.schema import GraphSpec, PlanSpec, validate
+from rules.errors import PlannerError
 
 
 def graph_spec(document: Document) -> GraphSpec:
     """Check a graph, or reduce a plan to its graph and the user's pins."""
+    if isinstance(document, dict) and "model_type" in document:
+        raise PlannerError("bad_schema", "this is a Hugging Face config. Run `planner convert` on it.", "model_type")
     if not is_plan(document):
         return validate(GraphSpec, document, "the graph")
     plan = validate(PlanSpec, document, "the plan")
+    names = dict(enumerate(plan.mesh.dim_names or ()))
+
+    def by_name(entry: Any) -> Any:
+        """So that a pin follows its mesh dim to a mesh with another order."""
+        return list(map(by_name, entry)) if isinstance(entry, list) else names.get(entry, entry)
+
     tensors = []
     for tensor in plan.tensors:
         own = tensor.model_dump(include={"shape", "dtype", "role", "value", "aliases"}) if tensor.role else {}
         for part in (tensor.declared, tensor.pin):
             own |= part.model_dump(exclude_none=True) if part else {}
+        own |= {key: by_name(own[key]) for key in ("dims_mapping", "partial") if key in own}
         if own and not tensor.origin:
             tensors.append({"name": tensor.name, **own})
     fields = {"name", "type", "inputs", "outputs", "attrs", "module"}

@@ -1,0 +1,90 @@
+"""What a user should be warned of in a plan."""
+
+from collections import defaultdict
+
+from planner.model.graph import Node, Notice
+from planner.model.units import format_bytes
+from planner.plan.plan import Plan, Reshard
+from planner.plan.reasons import Reasons
+from rules.binding import is_known
+from rules.errors import suggest
+
+
+def warnings(reasons: Reasons, peak: int) -> list[Notice]:
+    plan = reasons.plan
+    return [
+        *_too_big(plan, peak),
+        *plan.graph.warnings,
+        *_replicated_ops(plan),
+        *_indivisible(reasons),
+        *_empty_pieces(plan),
+    ]
+
+
+def _and_more(count: int) -> str:
+    return f" The same holds for {count - 1} more." if count > 1 else ""
+
+
+def _replicated_ops(plan: Plan) -> list[Notice]:
+    by_type: defaultdict[str, list[Node]] = defaultdict(list)
+    for node in plan.graph.nodes:
+        if not node.op.op_type.kernel and not is_known(node.type, plan.graph.op_types):
+            by_type[node.op.op_type.name].append(node)
+    gathers: defaultdict[str, list[Reshard]] = defaultdict(list)
+    for reshard in plan.reshards if by_type else ():
+        for name in {node.op.op_type.name for node in reshard.consumers}:
+            gathers[name].append(reshard)
+    return [
+        Notice(
+            "no_rule",
+            f"There is no rule for {name!r}, so op {nodes[0].name!r} runs replicated.{_and_more(len(nodes))}"
+            f" Gathering the inputs costs {sum(each.bytes for each in gathers[name]):,} bytes a device and"
+            f" {sum(each.time_us for each in gathers[name]):.1f} us."
+            + (suggest(name, plan.graph.op_types) or " Declare it under `custom_ops` to split it."),
+            nodes[0].name,
+        )
+        for name, nodes in by_type.items()
+    ]
+
+
+def _indivisible(reasons: Reasons) -> list[Notice]:
+    found: defaultdict[str, list[Reshard]] = defaultdict(list)
+    for reshard in reasons.plan.reshards:
+        if reshard.consumers and reshard.consumers[0].phase == "forward" and reshard.bytes:
+            cause, indivisible, _ = reasons.obstacle(reshard)
+            found[cause] += [reshard] * indivisible
+    return [
+        Notice(
+            "indivisible",
+            f"Tensor {each[0].tensor.name!r} is resharded for {each[0].consumers[0].name!r}{cause}."
+            + _and_more(len(each)),
+            each[0].tensor.name,
+        )
+        for cause, each in found.items()
+        if each
+    ]
+
+
+def _empty_pieces(plan: Plan) -> list[Notice]:
+    mesh = plan.graph.mesh
+    found = [
+        (tensor.name, f"dim {dim} of size {size} into {mesh.size(axes)} pieces")
+        for tensor in plan.graph.tensors.values()
+        if tensor.pin
+        for dim, (size, axes) in enumerate(zip(tensor.type.shape, tensor.pin.placement.dims, strict=True))
+        if axes and isinstance(size, int) and size < mesh.size(axes)
+    ]
+    return [
+        Notice(
+            "empty_pieces",
+            f"The pin on {name!r} splits {what}, so some devices hold nothing.{_and_more(len(found))}",
+            name,
+        )
+        for name, what in found[:1]
+    ]
+
+
+def _too_big(plan: Plan, peak: int) -> list[Notice]:
+    cluster = plan.prices.cluster
+    sizes = f"it needs {format_bytes(peak)} a device, and {cluster.name} has {format_bytes(cluster.memory_bytes)}"
+    return [Notice("out_of_memory", f"The plan does not fit: {sizes}.", "memory")] * (peak > cluster.memory_bytes)
