@@ -9,13 +9,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from pydantic_core import PydanticSerializationError, to_json
+import msgspec
 
 from rules.errors import PlannerError
 
 Document: TypeAlias = dict[str, Any]
 MAX_JSON_BYTES = 512 * 2**20
 MAX_NESTING = 64
+_ENCODER = msgspec.json.Encoder()
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> Document:
@@ -68,11 +69,11 @@ def parse_json(data: bytes | str, source: str) -> Any:
         document = json.loads(data, object_pairs_hook=_unique_keys, parse_constant=_number, parse_float=_number)
         if _nests_too_deep(document):
             raise RecursionError
-        to_json(document)  # fails on half a surrogate pair, which JSON can spell but no text can hold
+        _ENCODER.encode(document)  # fails on half a surrogate pair, which JSON can spell but no text can hold
     except json.JSONDecodeError as error:
         where = f"{source}:{error.lineno}:{error.colno}"
         raise PlannerError("bad_json", f"{where} is not valid JSON: {_likely_cause(error)}.", where) from None
-    except (UnicodeDecodeError, PydanticSerializationError):
+    except UnicodeError:
         raise PlannerError("bad_json", f"{source} is not JSON text. Save it as UTF-8.", source) from None
     except ValueError as error:
         raise PlannerError("bad_json", f"{source}: {error}.", source) from None
@@ -98,13 +99,20 @@ def read_json(path: str | os.PathLike[str]) -> Any:
 def dumps(document: Document) -> str:
     """One tensor, op or reshard a line, which keeps a large plan readable and its diffs small."""
 
-    def field(value: Any) -> bytes:
+    buffer = bytearray(b"{")
+    for key, value in document.items():
+        buffer += b"%b\n  %b: " % (b"," * (len(buffer) > 1), _ENCODER.encode(key))
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            return b"[\n    %b\n  ]" % b",\n    ".join([to_json(each, ensure_ascii=True) for each in value])
-        return to_json(value, ensure_ascii=True)
-
-    fields = (b"  %b: %b" % (field(key), field(value)) for key, value in document.items())
-    return (b"{\n%b\n}\n" % b",\n".join(fields)).decode()
+            for index, entry in enumerate(value):
+                buffer += b",\n    " if index else b"[\n    "
+                _ENCODER.encode_into(entry, buffer, -1)
+            buffer += b"\n  ]"
+        else:
+            _ENCODER.encode_into(value, buffer, -1)
+    buffer += b"\n}\n"
+    text = buffer.decode()
+    # As ASCII it survives any console's encoding, and holds nothing that a terminal acts on.
+    return text if text.isascii() else re.sub(r"[^\0-~]+", lambda found: json.dumps(found[0])[1:-1], text)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -63,15 +63,13 @@ def _batch_norm(emit: _Writer, types: Sequence[TensorType], attrs: Mapping[str, 
     emit("batch_norm", x, mean, variance, scale, bias, is_test=True, into=emit.original.outputs[0], **kept)
 
 
-_EXPANSIONS = {"cross_entropy_with_softmax": _cross_entropy, "batch_norm": _batch_norm}
+EXPANSIONS = {"cross_entropy_with_softmax": _cross_entropy, "batch_norm": _batch_norm}
 
 
 def expansion(
     op: OpSpec, types: Sequence[TensorType], attrs: Mapping[str, Any], used: Callable[[str], bool]
 ) -> list[OpSpec]:
     """What replaces the op; nothing if it stays. An output that is not `used` may be left out."""
-    if op.type not in _EXPANSIONS:
-        return []
     emit = _Writer(op, used)
-    _EXPANSIONS[op.type](emit, types, attrs)
+    EXPANSIONS[op.type](emit, types, attrs)
     return emit.ops

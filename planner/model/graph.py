@@ -59,8 +59,9 @@ class Node:
     """The inputs whose values it needs, with their positions."""
 
     def __post_init__(self) -> None:
-        unread = set(self.op.signature.shape_only)
-        self.reads = [entry for entry in enumerate(self.inputs) if entry[0] not in unread]
+        self.reads = list(enumerate(self.inputs))
+        for position in sorted(self.op.signature.shape_only, reverse=True):
+            del self.reads[position]
 
     @property
     def signature(self) -> Signature:

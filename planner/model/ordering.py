@@ -46,7 +46,7 @@ def execution_order(
 
     root = -1
     needs: nx.DiGraph[int] = nx.DiGraph()
-    needs.add_nodes_from(range(root, len(ops)))
+    needs.add_node(root)
     needs.add_edges_from((root, writer[name]) for name in [*outputs, *unread] if name in writer)
     edges = [(index, writer[name]) for index, op in enumerate(ops) for name in op.inputs if name in writer]
     needs.add_edges_from(edges)

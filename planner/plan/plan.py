@@ -45,7 +45,8 @@ class Plan:
 
     @cached_property
     def compute_time_us(self) -> float:
-        return sum([self.prices.op_time_us(node.op, self.layouts[node]) for node in self.graph.nodes], 0.0)
+        time_us, layouts = self.prices.op_time_us, self.layouts
+        return sum([time_us(node.op, layouts[node]) for node in self.graph.nodes], 0.0)
 
     @cached_property
     def comm_time_us(self) -> float:
@@ -74,7 +75,9 @@ def schedule(
     stale = set(regathered)
 
     def reshard(tensor: Tensor, sources: list[Placement], target: Placement, position: int) -> Reshard:
-        source = min(sources, key=lambda source: prices.route(tensor.type, source, target).time_us)
+        source = sources[0]
+        if len(sources) > 1:
+            source = min(sources, key=lambda source: prices.route(tensor.type, source, target).time_us)
         reshards.append(Reshard(tensor, source, target, prices.route(tensor.type, source, target).steps, position))
         copies.setdefault(tensor, {})[target] = reshards[-1]
         return reshards[-1]

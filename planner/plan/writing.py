@@ -11,7 +11,7 @@ from planner.model.documents import Document
 from planner.model.graph import Node, Tensor
 from planner.model.ordering import name_of
 from planner.model.schema import VERSION
-from planner.plan.memory import measure
+from planner.plan.memory import Memory, measure
 from planner.plan.plan import Plan, Reshard
 from planner.plan.reasons import Reasons
 from planner.plan.warnings import warnings
@@ -22,9 +22,9 @@ from rules.strategy import Layout
 from rules.tensor_type import TensorType
 
 
-def summary(plan: Plan) -> Document:
+def summary(plan: Plan, measured: Memory) -> Document:
     steps = [step for reshard in plan.reshards for step in reshard.steps]
-    memory = measure(plan)._asdict()
+    memory = measured._asdict()
     del memory["timeline"]
     return {
         "collectives": dict(sorted(Counter(s.collective for s in steps if s.collective not in LOCAL).items())),
@@ -36,9 +36,10 @@ def summary(plan: Plan) -> Document:
     }
 
 
-def to_document(plan: Plan, options: Mapping[str, Any]) -> Document:
+def to_document(plan: Plan, options: Mapping[str, Any], memory: Memory | None = None) -> Document:
     """Equal placements share their lists, which makes a large plan quick to build and small to hold."""
     graph, mesh, writer = plan.graph, plan.graph.mesh, _Writer(plan)
+    memory = memory or measure(plan)
     names = {"dim_names": list(mesh.dim_names), "process_ids": list(mesh.process_ids)}
     optional = {
         "custom_ops": graph.spec.model_dump(include={"custom_ops"})["custom_ops"],
@@ -50,8 +51,8 @@ def to_document(plan: Plan, options: Mapping[str, Any]) -> Document:
         "cluster": plan.prices.cluster.model_dump(mode="json"),
         "options": dict(options),
         "dims": graph.spec.dims,
-        "summary": (totals := summary(plan)),
-        "warnings": [notice._asdict() for notice in warnings(writer.reasons, totals["memory"]["peak"])],
+        "summary": summary(plan, memory),
+        "warnings": [notice._asdict() for notice in warnings(writer.reasons, memory.peak)],
         **{key: value for key, value in optional.items() if value},
         "tensors": [writer.tensor(tensor) for tensor in graph.tensors.values()],
         "ops": [writer.op(node) for node in graph.nodes],

@@ -31,14 +31,15 @@ def extended(known: Placement, offer: Placement, pin: Pin | None = None) -> Plac
 def spread(graph: Graph, rounds: Iterable[Sequence[Tensor]]) -> tuple[dict[Tensor, Placement], Causes]:
     """Each round lets more pinned tensors speak, so that an earlier one's splits are not displaced."""
     nodes, mesh = graph.nodes, graph.mesh
-    known = {tensor: Placement.replicated(tensor.type.rank) for tensor in graph.tensors.values()}
+    known = {tensor: Placement.replicated(len(tensor.type.shape)) for tensor in graph.tensors.values()}
     silent = {tensor for tensor in known if tensor.pin}
     causes: Causes = {}
     touching: dict[Tensor, list[int]] = {tensor: [] for tensor in known}
     drops_a_factor = cache(lambda signature: len(set(sum(signature.outputs[0], ()))) < len(signature.sizes))
     for position, node in enumerate(nodes):  # shape-keeping ops go first
+        rank = position + len(nodes) * drops_a_factor(node.op.signature)
         for tensor in node.inputs + node.outputs:
-            touching[tensor].append(position + len(nodes) * drops_a_factor(node.signature))
+            touching[tensor].append(rank)
 
     @cache
     def grow(
@@ -65,12 +66,14 @@ def spread(graph: Graph, rounds: Iterable[Sequence[Tensor]]) -> tuple[dict[Tenso
             node = nodes[current % len(nodes)]
             tensors = node.inputs + node.outputs
             states = tuple([(tensor.is_weight, known[tensor], tensor.pin) for tensor in tensors])
-            for i, new, givers in grow(node.signature, states):
+            for i, new, givers in grow(node.op.signature, states):
                 tensor = tensors[i]
                 if tensor in silent or known[tensor] is not states[i][1]:  # an op may read a tensor twice
                     continue
                 known[tensor] = new
-                causes.setdefault(tensor, {}).update([(axis, (node, tensors[giver])) for axis, giver in givers])
+                own = causes.setdefault(tensor, {})
+                for axis, giver in givers:
+                    own[axis] = (node, tensors[giver])
                 for rank in touching[tensor]:
                     if rank not in queued:
                         queued.add(rank)

@@ -45,7 +45,7 @@ def auto_document(document: Any, options: SearchOptions, progress: Progress = it
     layouts = sorted(_compare(winner), key=lambda row: (not row["fits"], row["step_time_us"]))
     if not winner.best:
         raise _no_fit(winner, options)
-    plan = to_document(winner.best.plan, recorded("auto", options) | {"memory": winner.budget})
+    plan = to_document(winner.best.plan, recorded("auto", options) | {"memory": winner.budget}, winner.best.memory)
     step_time = plan["summary"]["step_time_us"]
     if step_time < bound * (1 - GOOD_ENOUGH):
         bound = float(winner.time.least_compute)
