@@ -10,7 +10,8 @@ from planner.cost.prices import Prices
 from planner.model.build import build
 from planner.model.documents import Document
 from planner.model.graph import Graph, Notice
-from planner.model.options import Options, apply_pins, completed
+from planner.model.options import Options, completed
+from planner.model.pins import apply_pins
 from planner.model.reading import graph_spec
 from planner.model.schema import GraphSpec
 from planner.plan.writing import to_document

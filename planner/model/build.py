@@ -10,11 +10,10 @@ from planner.model.custom_ops import op_types
 from planner.model.expansions import EXPANSIONS, expansion
 from planner.model.graph import Graph, Node, Notice, Tensor
 from planner.model.ordering import execution_order, name_of
-from planner.model.schema import GraphSpec, MeshSpec, OpSpec, PinSpec, TensorSpec
+from planner.model.schema import GraphSpec, MeshSpec, OpSpec, TensorSpec
 from rules.binding import BoundOp, bind_op, is_known, opaque, refine
 from rules.errors import PlannerError, suggest
 from rules.mesh import Mesh
-from rules.placement import Pin, parse_pin
 from rules.registry import require
 from rules.sizes import UNKNOWN, symbols_in
 from rules.tensor_type import TensorType, is_float, parse_dtype, parse_shape
@@ -26,14 +25,6 @@ def mesh_of(spec: MeshSpec | Sequence[int] | None) -> Mesh:
     if not isinstance(spec, MeshSpec):
         return Mesh(tuple(spec))
     return Mesh(tuple(spec.shape), tuple(spec.dim_names or ()), tuple(spec.process_ids or ()))
-
-
-def pin_of(spec: PinSpec, rank: int, mesh: Mesh) -> Pin | None:
-    require(spec.partial or spec.partial_type in (None, "sum"), "partial_type needs `partial`.", "bad_placement")
-    if spec.dims_mapping is None and not spec.partial:
-        return None
-    mapping = ["?"] * rank if spec.dims_mapping is None else spec.dims_mapping
-    return parse_pin(mapping, spec.partial or (), spec.partial_type, rank, mesh)
 
 
 def build(spec: GraphSpec, *, strict: bool = False) -> Graph:
@@ -58,7 +49,6 @@ class Builder:
                 raise PlannerError("duplicate_name", message, tensor.name)
         self._bound: dict[Hashable, BoundOp] = {}
         self._types: dict[Hashable, TensorType] = {}
-        self._pins: dict[Hashable, Pin | None] = {}
         self._op_names: set[str] = set()
 
     def add_sources(self) -> None:
@@ -168,12 +158,6 @@ class Builder:
             )
             self.graph.tensors[tensor.name] = tensor
             if listed := self.listed.get(tensor.name):
-                key = (repr((listed.dims_mapping, listed.partial, listed.partial_type)), tensor.type.rank)
-                if key not in self._pins:
-                    self._pins[key] = pin_of(listed, tensor.type.rank, self.graph.mesh)
-                tensor.pin = self._pins[key]
-                logical = listed.partial_type in ("any", "all")
-                require(not logical or tensor.type.dtype == "bool", "`any` and `all` are for bools.", "bad_placement")
                 stored = listed.role in ("parameter", "constant") or listed.value is not None
                 require(
                     not (stored and tensor.producer),

@@ -2,18 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from fnmatch import translate
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ByteSize, Field
 
 from planner.model.documents import read_json
-from planner.model.graph import Graph, Tensor
 from planner.model.schema import GraphSpec, MeshSpec, Model, Strict, validate
 from rules.errors import PlannerError, suggest
-from rules.placement import parse_pin
 from rules.sizes import symbols_in
 
 
@@ -93,37 +90,3 @@ def completed(spec: GraphSpec, options: Options) -> GraphSpec:
                 raise PlannerError("bad_dim", f"the graph has no symbol {name!r}.{hint}", "dim")
     mesh = spec.mesh if options.mesh is None else parse_mesh(options.mesh)
     return spec.model_copy(update={"mesh": mesh, "dims": dict(sorted((spec.dims | dims).items()))})
-
-
-def _matcher(pattern: str, names: Mapping[str, Any]) -> Callable[[str], object]:
-    """A tensor's exact name wins over its reading as a glob: names may hold `[` and `?`."""
-    return pattern.__eq__ if pattern in names else re.compile(translate(pattern)).match
-
-
-def apply_pins(graph: Graph, pins: Sequence[str]) -> None:
-    """Pin the tensors that each `GLOB=dp,_,tp` matches; the later pin wins."""
-    if not pins:
-        return
-    named = {name: tensor for name, tensor in graph.tensors.items() if not tensor.origin}
-    named |= {alias: named[listed.name] for listed in graph.spec.tensors for alias in listed.aliases or ()}
-    winner: dict[Tensor, str] = {}
-    for text in pins:
-        pattern, separator, _ = text.rpartition("=")
-        if not separator:
-            raise PlannerError("bad_pin", f"pin {text!r} should be GLOB=DIMS, as in --pin 'x=dp,_'.", "pin")
-        matched = list(filter(_matcher(pattern.strip(), named), named))
-        if not matched:
-            raise PlannerError("bad_pin", f"pin {text!r} matches no tensor.{suggest(pattern, named)}", "pin")
-        winner |= {named[name]: text for name in matched}
-    for tensor, text in winner.items():
-        dims = text.rpartition("=")[2].strip().removeprefix("[").removesuffix("]")
-        entries = [entry.replace("+", " ").split() for entry in dims.split(",")] if dims else []
-        if entries[-1:] == [["..."]]:
-            entries[-1:] = [["_"]] * (tensor.type.rank - len(entries) + 1)
-        try:
-            if [] in entries:
-                raise PlannerError("bad_pin", "an entry is empty. Write _ for a dim that is not split.")
-            mapping = [-1 if entry in (["_"], ["-1"]) else entry for entry in entries]
-            tensor.pin = parse_pin(mapping, (), None, tensor.type.rank, graph.mesh)
-        except PlannerError as error:
-            raise error.at(f"pin {text!r} on tensor {tensor.name!r} {tensor.type}", "pin") from None

@@ -6,8 +6,9 @@ from typing import Any
 from planner.cost.cluster import cluster_of
 from planner.cost.prices import Prices
 from planner.cost.routes import Step
-from planner.model.build import Builder, pin_of
+from planner.model.build import Builder
 from planner.model.graph import Graph, Node, Notice, Tensor
+from planner.model.pins import apply_pins, pin_of
 from planner.model.reading import is_plan
 from planner.model.schema import PlacementSpec, PlanSpec, ReshardSpec, validate
 from planner.plan.plan import Causes, Plan, Reshard
@@ -53,6 +54,7 @@ class _Reader:
         for name in (tensors.keys() ^ builder.listed.keys()) | (set(spec.outputs or ()) - tensors.keys()):
             raise _damaged(f"tensor {name!r} is not listed.", name)
         graph = builder.finish(spec.outputs or [])
+        apply_pins(graph)
         graph.expanded, graph.warnings = (
             spec.expanded,
             [Notice(w.code, w.message, w.where) for w in spec.warnings],
@@ -65,7 +67,7 @@ class _Reader:
         causes: Causes = {}
         for listed in spec.tensors:
             tensor = graph.tensors[listed.name]
-            if not tensor.pin or tensor.pin.open:  # the builder took the placement for a pin
+            if not tensor.pin or tensor.pin.open:  # its placement was read as a pin
                 raise _damaged(f"tensor {tensor.name!r} has no placement.", tensor.name)
             held[tensor], tensor.origin = tensor.pin.placement, listed.origin
             tensor.pin = pin_of(listed.pin, tensor.type.rank, graph.mesh) if listed.pin else None

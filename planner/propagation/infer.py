@@ -6,8 +6,9 @@ from pydantic import BaseModel, ConfigDict
 
 from planner.cost.cluster import cluster_of
 from planner.cost.prices import Prices
-from planner.model.build import mesh_of, pin_of
+from planner.model.build import mesh_of
 from planner.model.documents import Document
+from planner.model.pins import pin_of
 from planner.model.schema import IntOrName, MeshSpec, PinSpec, PlacementSpec, validate
 from rules.binding import bind_op, refine
 from rules.errors import PlannerError

@@ -13,7 +13,8 @@ from planner.cost.moves import LOCAL
 from planner.model.build import build
 from planner.model.documents import Document
 from planner.model.graph import Tensor
-from planner.model.options import Options, apply_pins
+from planner.model.options import Options
+from planner.model.pins import apply_pins
 from planner.model.reading import graph_spec
 from planner.model.schema import GraphSpec, validate
 from planner.plan.memory import measure

@@ -87,3 +87,11 @@ def test_a_bad_option(options, words):
 def test_pins_as_people_type_them(pins, expected):
     model = graph([1], [tensor("x[0]", [4, 4])], [op("relu", "x[0]", "y")])
     assert held(planner.propagate(model, mesh="dp=2, tp=2", pin=pins))["x[0]"] == expected
+
+
+def test_a_flag_replaces_a_pin_that_was_written_for_another_mesh():
+    model = graph([2, 2], [{**X, "dims_mapping": [0, 1]}], [RELU])
+    with pytest.raises(planner.PlannerError, match=r"tensor 'x'.* has no dim 1"):
+        planner.propagate(model, mesh="dp=4")
+    for source in (model, planner.propagate(model)):
+        assert held(planner.propagate(source, mesh="dp=4", pin="x=_,dp"))["y"] == [-1, 0]

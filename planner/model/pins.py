@@ -1,0 +1,79 @@
+"""Pins: those that the graph's document holds, and the `--pin` flags that override them."""
+
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from fnmatch import translate
+from typing import Any
+
+from planner.model.graph import Graph, Tensor
+from planner.model.schema import PinSpec
+from rules.errors import PlannerError, suggest
+from rules.mesh import Mesh
+from rules.placement import Pin, parse_pin
+from rules.registry import require
+
+
+def pin_of(spec: PinSpec, rank: int, mesh: Mesh) -> Pin | None:
+    require(spec.partial or spec.partial_type in (None, "sum"), "partial_type needs `partial`.", "bad_placement")
+    if spec.dims_mapping is None and not spec.partial:
+        return None
+    mapping = ["?"] * rank if spec.dims_mapping is None else spec.dims_mapping
+    return parse_pin(mapping, spec.partial or (), spec.partial_type, rank, mesh)
+
+
+def apply_pins(graph: Graph, flags: Sequence[str] = ()) -> None:
+    """Pin the graph's tensors. A pin that a flag overrides is not read: it may be meant for another mesh."""
+    flagged = _last_match(graph, flags)
+    for matched, flag in flagged.items():
+        matched.pin = _pin_of_flag(flag, matched, graph.mesh)
+    parsed: dict[Hashable, Pin | None] = {}
+    for listed in graph.spec.tensors:
+        tensor = graph.tensors.get(listed.name)
+        if not tensor or tensor in flagged:
+            continue
+        try:
+            key = (repr((listed.dims_mapping, listed.partial, listed.partial_type)), tensor.type.rank)
+            if key not in parsed:
+                parsed[key] = pin_of(listed, tensor.type.rank, graph.mesh)
+            tensor.pin = parsed[key]
+            logical = listed.partial_type in ("any", "all")
+            require(not logical or tensor.type.dtype == "bool", "`any` and `all` are for bools.", "bad_placement")
+        except PlannerError as error:
+            raise error.at(f"tensor {tensor.name!r}", tensor.name) from None
+
+
+def _matcher(pattern: str, names: Mapping[str, Any]) -> Callable[[str], object]:
+    """A tensor's exact name wins over its reading as a glob: names may hold `[` and `?`."""
+    return pattern.__eq__ if pattern in names else re.compile(translate(pattern)).match
+
+
+def _last_match(graph: Graph, flags: Sequence[str]) -> dict[Tensor, str]:
+    """For each tensor that a `GLOB=dp,_,tp` matches, the last that does."""
+    if not flags:
+        return {}
+    named = {name: tensor for name, tensor in graph.tensors.items() if not tensor.origin}
+    named |= {alias: named[listed.name] for listed in graph.spec.tensors for alias in listed.aliases or ()}
+    winner: dict[Tensor, str] = {}
+    for flag in flags:
+        pattern, separator, _ = flag.rpartition("=")
+        if not separator:
+            raise PlannerError("bad_pin", f"pin {flag!r} should be GLOB=DIMS, as in --pin 'x=dp,_'.", "pin")
+        matched = list(filter(_matcher(pattern.strip(), named), named))
+        if not matched:
+            raise PlannerError("bad_pin", f"pin {flag!r} matches no tensor.{suggest(pattern, named)}", "pin")
+        winner |= {named[name]: flag for name in matched}
+    return winner
+
+
+def _pin_of_flag(flag: str, tensor: Tensor, mesh: Mesh) -> Pin:
+    dims = flag.rpartition("=")[2].strip().removeprefix("[").removesuffix("]")
+    entries = [entry.replace("+", " ").split() for entry in dims.split(",")] if dims else []
+    if entries[-1:] == [["..."]]:
+        entries[-1:] = [["_"]] * (tensor.type.rank - len(entries) + 1)
+    try:
+        if [] in entries:
+            raise PlannerError("bad_pin", "an entry is empty. Write _ for a dim that is not split.")
+        mapping = [-1 if entry in (["_"], ["-1"]) else entry for entry in entries]
+        return parse_pin(mapping, (), None, tensor.type.rank, mesh)
+    except PlannerError as error:
+        raise error.at(f"pin {flag!r} on tensor {tensor.name!r} {tensor.type}", "pin") from None
