@@ -138,4 +138,7 @@ def random_graphs(draw, ops=(1, 8), meshes=([2], [3], [2, 2], [2, 3], [1, 2], [2
             each.update(draw(placements(2, len(mesh), kinds)).to_json())
             if draw(st.integers(0, 4)) == 0:
                 each["dims_mapping"][draw(st.integers(0, 1))] = "?"
-    return graph(mesh, tensors, nodes)
+    model = graph(mesh, tensors, nodes)
+    if draw(st.booleans()):  # outputs that other ops read too, and ops that lead to no output
+        model["outputs"] = draw(st.lists(st.sampled_from(names[::-1]), min_size=1, max_size=3, unique=True))
+    return model

@@ -26,19 +26,22 @@ class Terms:
         self._tables: dict[Hashable, tuple[Table, Table | None]] = {}
 
     def add(self, scope: Sequence[int], table: Table, when: Mapping[int, int] | None = None, weight: float = 1) -> None:
-        """Add `weight * table`, counted only while the switches in `when` have these values."""
+        """Add `weight * table`, counted only while the switches in `when` have these values.
+
+        A variable may stand for several of the table's dims: only their diagonal then counts.
+        """
         scope = (*scope, *when) if when else scope
-        order = tuple(sorted([i for i, v in enumerate(scope) if self.sizes[v] > 1], key=scope.__getitem__))
+        kept = tuple(sorted({variable for variable in scope if self.sizes[variable] > 1}))
+        places = tuple([kept.index(variable) if variable in kept else len(kept) for variable in scope])
         settings: tuple[Any, ...] = tuple(when.values()) if when else ()
-        key = (id(table), order, settings, weight)
+        key = (id(table), places, settings, weight)
         if key not in self._tables:
             full = np.zeros([self.sizes[variable] for variable in scope])
             full[..., *settings] = weight * table
-            fixed = [i for i in range(len(scope)) if i not in order]
-            full = full.transpose([*order, *fixed]).reshape([full.shape[i] for i in order]).copy()
+            full = np.array(np.einsum(full, places, range(len(kept))), order="C")
             self._tables[key] = (table, full if full.any() else None)  # holding `table` keeps its id unique
         if (shared := self._tables[key][1]) is not None:
-            self.terms.append(Term(tuple([scope[i] for i in order]), shared))
+            self.terms.append(Term(kept, shared))
 
     @cached_property
     def _groups(self) -> list[tuple[Table, Assignment]]:
