@@ -1,9 +1,10 @@
 """The search on one mesh: least step time, subject to peak memory."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from itertools import combinations, islice, product
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ _SQUEEZES = (0.7, 0.85, 0.85, 0.95, 0.95, 0.99)
 """Shares of the least peak so far, at which a leaner plan is looked for."""
 _MOST_BLENDS = 5
 _DESCENT_WORK = 40_000
-"""Ops priced in one round of single changes: about a second."""
+"""Ops priced in one round of changes: about a second."""
 
 
 @dataclass(eq=False)
@@ -149,20 +150,19 @@ class Search:
             frontier.learn(values, candidate.memory.peak, candidate.peak_point, self.offer(candidate))
 
     def _descend(self, start: Candidate | None, cost: Callable[[Candidate], Any], lean: bool) -> None:
-        """Change one variable at a time, by true cost. In a small graph, single buffers decide the peak."""
+        """Change a few variables at a time, by true cost. In a small graph, single buffers decide the peak."""
         if not start or start.values is None or sum(self.space.sizes) * len(start.plan.graph.nodes) > _DESCENT_WORK:
             return
-        values, least, improved = start.values, cost(start), True
+        values, least, improved = start.values.copy(), cost(start), True
+        tries = _DESCENT_WORK // len(start.plan.graph.nodes)
         while improved:
             improved = False
-            for variable, value in ((v, value) for v, size in enumerate(self.space.sizes) for value in range(size)):
+            for changed in islice(_neighbours(values, self.space.sizes), tries):
                 if self.out_of_time() or (self.best if lean else self._is_close()):
                     return
-                changed = values.copy()
-                changed[variable] = value
                 if (own := cost(candidate := self.evaluate(changed))) < least:
                     self.offer(candidate, lean=lean)
-                    values, least, improved = changed, own, True
+                    values[:], least, improved = changed, own, True
 
     def _squeeze(self, frontier: Frontier) -> None:
         """Look for ever leaner plans, until one fits."""
@@ -180,3 +180,14 @@ class Search:
                 candidate = self.evaluate(values)
                 self.offer(candidate, lean=True)
                 frontier.learn(values, candidate.memory.peak, candidate.peak_point, candidate.memory.peak <= target)
+
+
+def _neighbours(values: Assignment, sizes: Sequence[int]) -> Iterator[Assignment]:
+    """Every other assignment, the nearest first. It follows changes that are made to `values` meanwhile."""
+    free = [variable for variable, size in enumerate(sizes) if size > 1]
+    for count in range(1, len(free) + 1):
+        for variables in map(list, combinations(free, count)):
+            for others in product(*([new for new in range(sizes[v]) if new != values[v]] for v in variables)):
+                changed = values.copy()
+                changed[variables] = others
+                yield changed

@@ -38,7 +38,8 @@ class Terms:
         if key not in self._tables:
             full = np.zeros([self.sizes[variable] for variable in scope])
             full[..., *settings] = weight * table
-            full = np.array(np.einsum(full, places, range(len(kept))), order="C")
+            grid: list[Any] = [*np.indices([self.sizes[variable] for variable in kept], sparse=True), 0]
+            full = np.array(full[tuple(grid[place] for place in places)], order="C")
             self._tables[key] = (table, full if full.any() else None)  # holding `table` keeps its id unique
         if (shared := self._tables[key][1]) is not None:
             self.terms.append(Term(kept, shared))

@@ -90,3 +90,9 @@ def test_overlap_never_makes_the_plan_slower():
 def test_a_large_input_with_several_readers_can_be_split():
     model = graph([8], [tensor("x", [4, 8192, 2048])], [op("tanh", "x", "h"), op("add", "h x", "y")])
     assert planner.auto(model, memory="96MiB")["summary"]["memory"]["peak"] == 96 * 2**20
+
+
+def test_training_with_an_output_that_other_ops_read():
+    ops = [op("matmul", "x w", "encoded"), op("tanh", "encoded", "a"), op("matmul", "a encoded", "y")]
+    tensors = [tensor("x", [64, 64]), tensor("w", [64, 64], role="parameter")]
+    verified(planner.auto(graph([2, 2], tensors, ops, outputs=["y", "encoded"]), train=True))

@@ -19,7 +19,7 @@ from planner.plan.writing import to_document
 from planner.search import solver
 from planner.search.live_bytes import live_bytes
 from planner.search.search import Search
-from tests.helpers import random_graphs, verified
+from tests.helpers import graph, op, random_graphs, tensor, verified
 
 SMALL = random_graphs(ops=(1, 3), meshes=([2], [4]), sizes=(512, 4096))
 
@@ -57,6 +57,12 @@ def test_it_equals_brute_force_and_bounds_it_under_a_budget(model, train, tightn
     tight = searched(model, train=train, memory=budget)
     assert tight.bound <= min(time for time, peak in plans if peak <= budget) * (1 + 1e-9)
     assert tight.best.memory.peak <= budget
+
+
+def test_it_finds_a_plan_that_fits_only_if_several_choices_change_together():
+    model = graph([4], [tensor("x", [4096, 4096])], [op("matmul", "x x", "y", transpose_y=True)])
+    least = min(each.memory.peak for each in every_plan(searched(model)))
+    assert searched(model, memory=least).best.memory.peak == least
 
 
 def highs(sizes, terms):
