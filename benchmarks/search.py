@@ -35,9 +35,9 @@ def run(name, graph, **options):
     assert summary["memory"]["peak"] <= plan["options"]["memory"]
     by_hand = min((row["step_time_us"] for row in plan["search"]["layouts"] if row["fits"]), default=float("inf"))
     share = summary["step_time_us"] / by_hand
+    against = f"{share:.3f} of the best hand layout" if share else "no hand layout fits"
     print(
-        f"{name}: {seconds:.1f} s, step {summary['step_time_us'] / 1e3:.1f} ms, gap {summary['gap']:.2%},"
-        f" {share:.3f} of the best hand layout",
+        f"{name}: {seconds:.1f} s, step {summary['step_time_us'] / 1e3:.1f} ms, gap {summary['gap']:.2%}, {against}",
         flush=True,
     )
     return summary["gap"], share
