@@ -50,6 +50,8 @@ def report(body: bytes) -> str:
 def convert(body: bytes, filename: str) -> str:
     """The client's file name picks the reader and appears in messages. It is never part of a path."""
     suffix = PurePath(filename).suffix.lower()
+    if suffix in importers.CHECKPOINTS:
+        raise importers.not_a_graph(filename)
     if suffix in _ARCHIVES:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"upload{suffix}")

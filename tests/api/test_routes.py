@@ -164,6 +164,7 @@ def test_an_upload_cannot_have_another_file_read(client, tmp_path, climb):
         ("mine.pt2", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("mine.onnx", scaling_model().SerializeToString()[:40], "cut off"),
         ("mine.pt2", b"PK\x03\x04\x14\x00", "cut off"),
+        ("mine.pt", b"PK\x03\x04\x14\x00", "checkpoint"),
     ],
 )
 def test_refused_uploads_are_called_by_the_clients_name(client, filename, body, words):
