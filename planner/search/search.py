@@ -30,6 +30,8 @@ _SQUEEZES = (0.7, 0.85, 0.85, 0.95, 0.95, 0.99)
 _MOST_BLENDS = 5
 _DESCENT_WORK = 40_000
 """Ops priced in one round of changes: about a second."""
+_JOINT_CHANGES = 1500
+"""Tried in one round, after the single ones. Pricing a plan takes time however few its ops."""
 
 
 @dataclass(eq=False)
@@ -154,7 +156,7 @@ class Search:
         if not start or start.values is None or sum(self.space.sizes) * len(start.plan.graph.nodes) > _DESCENT_WORK:
             return
         values, least, improved = start.values.copy(), cost(start), True
-        tries = _DESCENT_WORK // len(start.plan.graph.nodes)
+        tries = min(_DESCENT_WORK // len(start.plan.graph.nodes), sum(self.space.sizes) + _JOINT_CHANGES)
         while improved:
             improved = False
             for changed in islice(_neighbours(values, self.space.sizes), tries):
