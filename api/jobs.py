@@ -14,7 +14,6 @@ from planner.pipeline import propagate_document
 from planner.propagation import infer as inference
 
 BODY = "body"
-_ARCHIVES = (".onnx", ".pt2")
 
 
 def propagate(body: bytes, options: Options) -> str:
@@ -50,9 +49,7 @@ def report(body: bytes) -> str:
 def convert(body: bytes, filename: str) -> str:
     """The client's file name picks the reader and appears in messages. It is never part of a path."""
     suffix = PurePath(filename).suffix.lower()
-    if suffix in importers.CHECKPOINTS:
-        raise importers.not_a_graph(filename)
-    if suffix in _ARCHIVES:
+    if suffix in importers.BINARY_SUFFIXES:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"upload{suffix}")
             path.write_bytes(body)

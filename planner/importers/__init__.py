@@ -8,12 +8,9 @@ from typing import Any
 from planner.model.documents import Document, read_json
 from rules.errors import PlannerError
 
-CHECKPOINTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".gguf")
-
-
-def not_a_graph(name: str) -> PlannerError:
-    fix = "Give the model's config.json, an .onnx file, or a .pt2 file from torch.export.save."
-    return PlannerError("bad_file", f"{name} is a checkpoint or a folder, not a graph. {fix}", name)
+_WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".gguf")
+BINARY_SUFFIXES = (".onnx", ".pt2", *_WEIGHTS)
+"""`load` reads a file with any other ending as JSON."""
 
 
 def load(model: Any, *, train: bool = False, dims: Mapping[str, int] | None = None) -> Document:
@@ -32,8 +29,9 @@ def load(model: Any, *, train: bool = False, dims: Mapping[str, int] | None = No
             from planner.importers.pt2 import read_pt2
 
             return read_pt2(path)
-        if path.suffix.lower() in CHECKPOINTS or os.path.isdir(path):
-            raise not_a_graph(str(path))
+        if path.suffix.lower() in _WEIGHTS or os.path.isdir(path):
+            fix = "Give the model's config.json, an .onnx file, or a .pt2 file from torch.export.save."
+            raise PlannerError("bad_file", f"{path} is a checkpoint or a folder, not a graph. {fix}", str(path))
         model = read_json(path)
     elif type(model).__name__ == "ExportedProgram":
         from planner.importers.pt2 import read_program
